@@ -1,0 +1,18 @@
+"""The cffi module kvstore._native. cffi releases the GIL around every call."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+HEADERS = ["csrc/index.h", "csrc/copy.h"]
+declarations = "".join(Path(header).read_text() for header in HEADERS)
+
+ffi = FFI()
+ffi.cdef(declarations)
+ffi.set_source(
+    "kvstore._native",
+    "#include <stdint.h>\n" + declarations,
+    sources=["csrc/index.c", "csrc/copy.c"],
+    depends=HEADERS,
+    extra_compile_args=["-O3", "-std=gnu11"],
+)

@@ -1,0 +1,110 @@
+"""A hit, and the lease that keeps its pages in place."""
+
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import BadInput
+from .locks import Locks
+from .space import Space, spans
+
+
+class Lease:
+    """Ends once it is released, or garbage, and no copy uses it.
+
+    It shares its owner's lock, so it stands even if the owner closes or dies first.
+    """
+
+    def __init__(self, locks: Locks, owner: int, number: int, end: Callable[[], None]) -> None:
+        locks.share(owner)
+        self.owner, self.number, self._locks = owner, number, locks
+        self._released = False
+        self._users: set[object] = {None}
+        self._end = weakref.finalize(self, _end, end, locks, owner)
+        self._end.atexit = False
+
+    def use(self) -> Callable[[], None]:
+        """Keep the lease until the returned function is called."""
+        self._users.add(user := object())  # first, so that a racing release sees it
+        if self._released or self._locks.inherited:
+            self._leave(user)
+            raise BadInput("this hit was released, or taken before a fork; match its keys again")
+        return lambda: self._leave(user)
+
+    def release(self) -> None:
+        self._released = True
+        self._leave(None)
+
+    def _leave(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self._end()
+
+
+def _end(end: Callable[[], None], locks: Locks, owner: int) -> None:
+    end()
+    locks.unshare(owner)
+
+
+class Ticket(msgspec.Struct):
+    pool: str
+    owner: int
+    number: int
+    length: int
+    spaces: list[Space]
+    offsets: list[memoryview]
+
+
+class Hit:
+    """The longest stored prefix of some keys; `len` counts them.
+
+    Its pages cannot be evicted, flushed away or overwritten until `release`, or the end of its
+    `with` block, and after that until every load of it has ended.
+    """
+
+    def __init__(
+        self, pool: str, length: int, offsets: dict[Space, NDArray[np.int64]], lease: Lease | None
+    ) -> None:
+        self.pool, self._length, self.offsets, self.lease = pool, length, offsets, lease
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Hit of {self._length} keys>"
+
+    def __getitem__(self, part: slice) -> "Hit":
+        """Some of the keys, on the same lease: releasing either hit releases both."""
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise BadInput(f"a hit can be cut like hit[start:stop], not by {part!r}")
+        start, stop, _ = part.indices(self._length)
+        stop, offsets = max(start, stop), {}
+        for (space, pages), span in zip(self.offsets.items(), spans([*self.offsets]), strict=True):
+            if start % span or stop % span:
+                raise BadInput(f"keys {start} to {stop} cut a page of {span} keys in two")
+            if space.window and start < stop < self._length:
+                raise BadInput(f"this hit has no window ending at {stop}; match the shorter keys")
+            skipped = self._length // span - len(pages)
+            offsets[space] = pages[max(start // span - skipped, 0) : max(stop // span - skipped, 0)]
+        return Hit(self.pool, stop - start, offsets, self.lease)
+
+    def ticket(self) -> bytes:
+        """What another process passes to `Client.redeem`. Release only after it has loaded."""
+        owner, number = (self.lease.owner, self.lease.number) if self.lease else (0, 0)
+        offsets = [pages.data for pages in self.offsets.values()]
+        ticket = Ticket(self.pool, owner, number, self._length, [*self.offsets], offsets)
+        return msgspec.msgpack.encode(ticket)
+
+    def release(self) -> None:
+        if self.lease:
+            self.lease.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,102 @@
+"""Keys: making them from tokens, and packing them for the daemon."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import BadInput
+
+KEY_BYTES = 32
+MAX_KEYS = 2**20  # in one request
+
+KeysLike = NDArray[np.uint8] | Sequence[bytes]
+
+
+def on_host(values: Any, what: str) -> NDArray[Any]:
+    """A list, an array or a tensor on any device, as an array."""
+    try:
+        return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"{what} do not form an array: {error}") from None
+
+
+def integers(values: Any, what: str) -> NDArray[np.int64]:
+    """A copy of a flat list, array or tensor of integers."""
+    array = on_host(values, what)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise BadInput(f"{what} must be a flat list of integers, not {array.dtype}{array.shape}")
+    return array.astype(np.int64)
+
+
+def page_keys(token_ids: Any, page_size: int, parent: Any = b"") -> NDArray[np.uint8]:
+    """The keys of the full pages of a prompt, as [pages, 32] bytes.
+
+    A key is the SHA-256 of the key before it and the page's tokens as little-endian uint32.
+    `parent` is the key before the first: it continues a chain, or salts a new one.
+    """
+    tokens = integers(token_ids, "token ids")
+    if not isinstance(page_size, int | np.integer) or page_size < 1:
+        raise BadInput(f"page_size must be a positive integer, not {page_size!r}")
+    if (wrong := tokens[tokens >> 32 != 0]).size:
+        raise BadInput(f"token id {wrong[0]} is not between 0 and 2**32 - 1")
+    full = tokens[: len(tokens) // page_size * page_size].astype("<u4")
+    key = bytes(memoryview(parent))
+    keys = [key := sha256(key + page).digest() for page in full.view(f"V{4 * page_size}").tolist()]
+    return np.frombuffer(bytearray().join(keys), np.uint8).reshape(-1, KEY_BYTES)
+
+
+class Keys(msgspec.Struct, frozen=True):
+    """Packed keys. Each is padded with zeros to 32 bytes, and its length tells it from others."""
+
+    data: memoryview
+    lengths: bytes
+
+    def __post_init__(self) -> None:
+        if len(self) > MAX_KEYS:
+            raise BadInput(f"{len(self):,} keys in one request; the limit is {MAX_KEYS:,}")
+        if len(self.data) != len(self) * KEY_BYTES or self.lengths.translate(None, _LENGTHS):
+            raise BadInput(f"every key must have 1 to {KEY_BYTES} bytes")
+
+    @classmethod
+    def pack(cls, keys: "KeysLike | Keys") -> "Keys":
+        """Pack an array with a key a row, or a list of bytes. A full-width array is not copied."""
+        if isinstance(keys, Keys):
+            return keys
+        if hasattr(keys, "shape"):
+            rows = on_host(keys, "keys")
+            if rows.ndim != 2 or rows.dtype != np.uint8 or not 0 < rows.shape[1] <= KEY_BYTES:
+                raise BadInput(
+                    f"keys must be uint8 with shape (pages, at most {KEY_BYTES}), "
+                    f"not {rows.dtype}{rows.shape}"
+                )
+            count, width = rows.shape
+            if width < KEY_BYTES:
+                rows = np.pad(rows, ((0, 0), (0, KEY_BYTES - width)))
+            return cls(rows.ravel().data, bytes([width]) * count)
+        if not isinstance(keys, Sequence) or set(map(type, keys)) - {bytes}:
+            raise BadInput(f"keys must be a uint8 array or a list of bytes, not {keys!r:.80}")
+        if wrong := set(map(len, keys)).difference(_LENGTHS):
+            raise BadInput(f"a key has {wrong.pop()} bytes; every key must have 1 to {KEY_BYTES}")
+        return cls(np.array(keys, f"S{KEY_BYTES}").view(np.uint8).data, bytes(map(len, keys)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __add__(self, other: Self) -> Self:
+        """A copy, which later writes to the caller's array do not reach."""
+        data = b"".join((self.data, other.data))
+        return type(self)(memoryview(data), self.lengths + other.lengths)
+
+    def every(self, span: int) -> Self:
+        """The last key of each `span`."""
+        if span == 1:
+            return self
+        rows = np.asarray(self.data).reshape(-1, KEY_BYTES)[span - 1 :: span]
+        return type(self)(rows.ravel().data, self.lengths[span - 1 :: span])
+
+
+_LENGTHS = bytes(range(1, KEY_BYTES + 1))

@@ -1,0 +1,101 @@
+"""Who is alive, told by POSIX record locks on single bytes of the pool's lock file.
+
+The daemon locks byte 0, and a client the byte at its random id. The kernel drops these locks when
+a process dies, a forked child does not inherit them, and they work across containers.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+import weakref
+from collections import Counter
+from typing import ClassVar
+
+from .directory import LOCK, Directory
+from .errors import Error
+
+DAEMON = 0
+
+
+class Locks:
+    """The lock file. Closing any descriptor of it drops all of a process's locks, so a process
+    opens it only once: use `Locks.of`."""
+
+    _open: ClassVar["weakref.WeakValueDictionary[tuple[int, int], Locks]"]
+    _guard: ClassVar[threading.RLock]  # reentrant: the garbage collector may end a lease
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._pid = os.getpid()
+        self._shares: Counter[int] = Counter()
+
+    @classmethod
+    def of(cls, directory: Directory, create: bool = False) -> "Locks":
+        with cls._guard:
+            try:
+                info = directory.file(LOCK).stat()
+                return cls._open[info.st_dev, info.st_ino]
+            except (FileNotFoundError, KeyError):
+                locks = cls(directory.open(LOCK, create))
+            info = os.fstat(locks._fd)
+            cls._open[info.st_dev, info.st_ino] = locks
+            return locks
+
+    @classmethod
+    def _forget(cls) -> None:
+        cls._open, cls._guard = weakref.WeakValueDictionary(), threading.RLock()
+
+    def __del__(self) -> None:
+        if not self.inherited:  # or a forked child would drop the locks it has taken since
+            os.close(self._fd)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, which holds none of these locks."""
+        return self._pid != os.getpid()
+
+    def _lock(self, kind: int, start: int, length: int = 1) -> bool:
+        try:
+            fcntl.lockf(self._fd, kind | fcntl.LOCK_NB, length, start)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+            return False
+        return True
+
+    def seize(self, byte: int) -> bool:
+        """Lock a byte for this process alone, if no one holds it."""
+        return self._lock(fcntl.LOCK_EX, byte) and os.fstat(self._fd).st_nlink > 0
+
+    def seize_all(self) -> bool:
+        return not self._shares and self._lock(fcntl.LOCK_EX, 0, 0)
+
+    def unlock(self, byte: int) -> None:
+        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, byte)
+
+    def held(self, byte: int) -> bool:
+        """Whether another process holds a byte. Unlike `seize`, this never stands in its way."""
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+        return bool(_FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK)
+
+    def share(self, client: int) -> None:
+        """Keep a client alive in the daemon's eyes until the matching `unshare`."""
+        with self._guard:
+            self._shares[client] += 1
+            if self._shares[client] == 1 and not self._lock(fcntl.LOCK_SH, client):
+                del self._shares[client]
+                raise Error("the pool is being destroyed, or the owner of this hit has died")
+
+    def unshare(self, client: int) -> None:
+        with self._guard:
+            self._shares[client] -= 1
+            if not self._shares[client] and not self.inherited:
+                del self._shares[client]
+                self.unlock(client)
+
+
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+Locks._forget()
+os.register_at_fork(after_in_child=Locks._forget)

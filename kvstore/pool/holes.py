@@ -1,0 +1,56 @@
+"""The arena's free room: one coalescing list for all page sizes."""
+
+import numpy as np
+
+from .index import Offsets
+
+
+class Holes:
+    """Disjoint ranges in address order. None spans two parts."""
+
+    def __init__(self, capacity: int, part_bytes: int, taken: tuple[Offsets, Offsets]) -> None:
+        self.capacity, self._part_bytes = capacity, part_bytes
+        self.part_ends = np.append(np.arange(part_bytes, capacity, part_bytes), capacity)
+        starts, ends = (np.sort(np.concatenate([edges, self.part_ends])) for edges in taken)
+        self._set(np.append(0, ends[:-1]), starts)
+
+    def _set(self, starts: Offsets, ends: Offsets) -> None:
+        kept = ends > starts
+        self.starts, self.ends = starts[kept], ends[kept]
+        self.bytes = int((self.ends - self.starts).sum())
+
+    def places(self, size: int) -> int:
+        """How many pages of this size fit."""
+        return int(((self.ends - self.starts) // size).sum())
+
+    def take(self, size: int, count: int) -> Offsets:
+        """Places for up to `count` pages, in as few runs as the holes allow."""
+        fits = (self.ends - self.starts) // size
+        holes = np.flatnonzero(fits >= count)
+        if len(holes):
+            holes, counts = holes[[fits[holes].argmin()]], np.array([count])
+        else:
+            holes = np.flatnonzero(fits)
+            holes = holes[np.argsort(-fits[holes], kind="stable")]
+            counts = np.diff(np.minimum(fits[holes].cumsum(), count), prepend=0)
+        before = counts.cumsum() - counts
+        offsets = np.repeat(self.starts[holes] - before * size, counts)
+        self.starts[holes] += counts * size
+        self._set(self.starts, self.ends)
+        return offsets + np.arange(len(offsets)) * size
+
+    def give(self, starts: Offsets, ends: Offsets) -> None:
+        if not len(starts):
+            return
+        starts = np.sort(np.concatenate([self.starts, starts]), kind="stable")
+        ends = np.sort(np.concatenate([self.ends, ends]), kind="stable")
+        apart = np.ones(len(starts) + 1, bool)
+        apart[1:-1] = (ends[:-1] != starts[1:]) | (starts[1:] % self._part_bytes == 0)
+        self._set(starts[apart[:-1]], ends[apart[1:]])
+
+    def withdraw(self, start: int, end: int) -> tuple[Offsets, Offsets]:
+        """Take out the holes that begin in a range."""
+        inside = (self.starts >= start) & (self.starts < end)
+        taken = self.starts[inside], self.ends[inside]
+        self._set(self.starts[~inside], self.ends[~inside])
+        return taken

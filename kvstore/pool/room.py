@@ -1,0 +1,83 @@
+"""Making room for pages: by eviction, and by moving pages where eviction leaves only scraps."""
+
+import mmap
+
+import numpy as np
+
+from ..directory import Header
+from .holes import Holes
+from .index import Index, Offsets, Pages
+
+MOVE_BYTES = 64 * 2**20  # at a time, so that other clients wait a few milliseconds at most
+SCRAPS = 0.03  # of the arena may lie in holes that are too small, before pages move
+
+
+class Room:
+    def __init__(self, header: Header, index: Index, arena: mmap.mmap) -> None:
+        self._index, self._arena = index, arena
+        self.holes = Holes(header.capacity, header.part_bytes, index.extents(index.in_use()))
+        self.evicted_pages = self.evicted_bytes = self.moved_bytes = 0
+
+    def free(self, pages: Pages) -> None:
+        if len(pages):
+            self.holes.give(*self._index.extents(pages))
+
+    def take(self, size: int, count: int) -> Offsets | None:
+        """Places for as many of `count` pages as can have one and a spare record.
+
+        None means that some room was made, and that the caller should ask again for the rest.
+        """
+        holes, evicted, moved = self.holes, self.evicted_bytes, self.moved_bytes
+        self._evict(size * count - holes.bytes, count)
+        count = min(count, self._index.spares)
+        need, step = size * count, 0
+        while (short := need - size * holes.places(size)) > 0:
+            if self.moved_bytes - moved >= MOVE_BYTES:
+                return None
+            scraps = holes.bytes - (need - short)
+            wasteful = self.evicted_bytes - evicted + short > 1.5 * need
+            if scraps > 0 and (wasteful or scraps > SCRAPS * holes.capacity):
+                self._compact(size, min(short, max(size, MOVE_BYTES // size * size)))
+                if need - size * holes.places(size) < short:
+                    continue
+            # Scattered leases can leave no place at all, and that must not empty the pool.
+            hopeless = scraps > 4 * need + holes.capacity / 8
+            step = max(short // 2, step + step // 2, 1)
+            if hopeless or not self._evict(step):
+                break
+        return holes.take(size, count)
+
+    def _evict(self, size: int, spares: int = 0) -> bool:
+        before = self.holes.bytes
+        pages = self._index.evict(size, spares)
+        self.free(pages)
+        self.evicted_pages += len(pages)
+        self.evicted_bytes += self.holes.bytes - before
+        return len(pages) > 0
+
+    def _compact(self, size: int, length: int) -> None:
+        """Clear the emptiest stretch of up to `length` bytes by moving its pages to other holes."""
+        index, holes = self._index, self.holes
+        offsets, sizes = index.records["offset"], index.records["size"]
+        walls = np.sort(np.concatenate([offsets[index.pinned()], holes.part_ends]))
+        starts, widths = holes.starts, holes.ends - holes.starts
+        usable = widths // size * size
+        ends = np.minimum(starts + usable + length, walls[np.searchsorted(walls, starts, "right")])
+        scraps = np.append(0, (widths - usable).cumsum())
+        gain = scraps[np.searchsorted(starts, ends)] - scraps[:-1]
+        gain[ends - starts < usable + size] = 0
+        best = gain.argmax()
+        if not gain[best]:
+            return
+        start, end = starts[best], ends[best]
+        pages = np.flatnonzero((offsets >= start) & (offsets < end)).astype(np.int32)
+        pages = pages[index.records["seal"][pages] != 0]
+        pages = pages[np.argsort(offsets[pages])]
+        cleared = [holes.withdraw(start, end)]
+        for each in np.unique(sizes[pages])[::-1].tolist():
+            alike = pages[sizes[pages] == each]
+            places = holes.take(each, len(alike))
+            cleared.append(index.extents(alike[: len(places)]))
+            index.move(self._arena, alike[: len(places)], places)
+            self.moved_bytes += each * len(places)
+        holes.give(*map(np.concatenate, zip(*cleared, strict=True)))

@@ -1,0 +1,1 @@
+"""The replayer: traces, the scenario that plays them, the modelled engine, and the results."""

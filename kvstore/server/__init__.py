@@ -1,0 +1,1 @@
+"""The daemon. It decides, and never imports torch or touches a GPU."""

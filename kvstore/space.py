@@ -1,0 +1,44 @@
+"""A space: the pages that may stand in for each other."""
+
+from collections.abc import Sequence
+from math import gcd
+
+import msgspec
+
+from .errors import BadInput
+
+ALIGN = 64  # every page starts on a cache line
+MAX_PAGE_BYTES = 2**30
+MAX_NAME = 1024
+
+
+class Space(msgspec.Struct, frozen=True):
+    """Two pages with one key are the same page only if every field here is equal."""
+
+    namespace: str
+    layout: str  # a digest of all that decides a page's bytes: layers, dtypes, shapes, shard
+    page_bytes: int
+    page_size: int = 1  # in tokens; only the ratios between the spaces of one lookup matter
+    window: int = 0  # a hit needs its last `window` pages, or all of them if 0
+
+    def __post_init__(self) -> None:
+        for name, text in ("namespace", self.namespace), ("layout", self.layout):
+            if not (isinstance(text, str) and 0 < len(text) <= MAX_NAME and text.isprintable()):
+                raise BadInput(
+                    f"{name} must be 1 to {MAX_NAME} printable characters, not {text!r:.80}"
+                )
+        for name, least in ("page_bytes", 1), ("page_size", 1), ("window", 0):
+            value = getattr(self, name)
+            if not (type(value) is int and least <= value <= MAX_PAGE_BYTES):
+                raise BadInput(f"{name} must be an int from {least} to 2**30, not {value!r}")
+
+    @property
+    def room(self) -> int:
+        """The bytes of arena that one page takes."""
+        return -(-self.page_bytes // ALIGN) * ALIGN
+
+
+def spans(spaces: Sequence[Space]) -> list[int]:
+    """How many keys of a lookup make one page of each space. A page has the last one's name."""
+    tokens_a_key = gcd(*(space.page_size for space in spaces))
+    return [space.page_size // tokens_a_key for space in spaces]

@@ -1,0 +1,1 @@
+"""Moves pages between the arena and an engine's buffers."""

@@ -1,0 +1,193 @@
+"""Loads and stores in flight, and the order between them."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from ..client import Client, Reservation
+from ..errors import BadInput, Error
+from ..protocol import Write
+from .layout import Layout
+from .mover import Ints, Mover
+
+_DONE: Future[None] = Future()
+_DONE.set_result(None)
+
+
+class Queue:
+    """Runs jobs in order on a thread of its own, and knows the last one to use each slot."""
+
+    def __init__(self, name: str, slots: int) -> None:
+        self._thread = ThreadPoolExecutor(1, f"kvstore-{name}")
+        self._thread.submit(int)  # starts the thread now, and not in a request
+        self._guard = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._last = np.zeros(slots, np.int64)
+        self._pending: dict[int, Future[None]] = {}
+
+    def submit(self, slots: Ints, job: Callable[[], None], quick: bool = False) -> Future[None]:
+        with self._guard:
+            if quick and not self._pending:
+                job()
+                return _DONE
+            number = self._last[slots] = next(self._numbers)
+            future = self._pending[number] = self._thread.submit(job)
+        future.add_done_callback(lambda _: self._pending.pop(number))
+        return future
+
+    def last(self, slots: Ints) -> list[Future[None]]:
+        """The job, if any, after which none that is queued now uses these slots."""
+        with self._guard:
+            future = self._pending and self._pending.get(int(self._last[slots].max(initial=0)))
+        return [future] if future else []
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+class Copier:
+    """One cache's mover and queues. A copy waits for earlier ones on its slots, and no others."""
+
+    def __init__(self, layout: Layout, mover: Mover) -> None:
+        self.layout, self.mover = layout, mover
+        self.loads, self.stores = Queue("load", layout.slots), Queue("store", layout.slots)
+
+    def layers(self, layers: range | None) -> range:
+        every = self.layout.layers
+        if layers is None:
+            return every
+        if not (
+            isinstance(layers, range)
+            and layers.step == 1
+            and 0 <= layers.start <= layers.stop <= every.stop
+        ):
+            raise BadInput(f"layers must be a range within {every}, not {layers!r}")
+        return layers
+
+    def close(self) -> None:
+        self.stores.close()
+        self.loads.close()
+        del self.mover  # unmaps the arena, even if the caller keeps a finished store
+
+
+def _result(future: Future[None]) -> None:
+    if error := future.exception():
+        raise Error(f"the copy failed: {error}") from error
+
+
+class Load:
+    """Pages on their way into slots."""
+
+    def __init__(
+        self, copier: Copier, offsets: Ints, slots: Ints, layers: range, end: Callable[[], None]
+    ) -> None:
+        self._layers, self._future = layers, _DONE
+        self._wait_layer: Callable[[int], None] = lambda layer: None
+        if not (len(slots) and layers):
+            end()
+            return
+        try:
+            wait(copier.stores.last(slots))
+            finish, self._wait_layer, quick = copier.mover.load(offsets, slots, layers)
+        except BaseException:
+            end()
+            raise
+
+        def job() -> None:
+            try:
+                finish()
+            finally:
+                end()
+
+        self._future = copier.loads.submit(slots, job, quick)
+
+    def wait_layer(self, layer: int) -> None:
+        """Order the caller's next work after this layer. On a GPU the current stream waits."""
+        if not isinstance(layer, int | np.integer) or int(layer) not in self._layers:
+            raise BadInput(f"layer {layer!r} is not in this load, which has {self._layers}")
+        self._wait_layer(int(layer))
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def wait(self) -> None:
+        """Block until every layer has arrived."""
+        _result(self._future)
+
+
+class Store:
+    """Slots on their way into the pool. Leave them unchanged until it is done.
+
+    Then `copied` is how many pages crossed to the pool, and `parent_gone` whether the pool
+    lacked the parent that was named.
+    """
+
+    def __init__(
+        self, copier: Copier, client: Client, write: Write, slots: Ints, parent: bool, layers: range
+    ) -> None:
+        self._copier, self._client, self._write = copier, client, write
+        self._slots, self._parent = slots, parent
+        self._left = set(copier.layout.layers)
+        self._room: Reservation | None = None
+        self._future = _DONE
+        self._stored = self.copied = 0
+        self.parent_gone = False
+        self.add(layers)
+
+    def add(self, layers: range) -> None:
+        """Copy more layers, after the caller's work so far. The last ones publish the pages."""
+        self._client.connection.check()
+        layers = self._copier.layers(layers)
+        if not self._left.issuperset(layers):
+            raise BadInput(f"layer {min(set(layers) - self._left)} was given to this store before")
+        if not layers:
+            return
+        self._left.difference_update(layers)
+        after, loads = self._copier.mover.mark(), self._copier.loads.last(self._slots)
+        last, before = not self._left, self._future
+        self._future = self._copier.stores.submit(
+            self._slots, lambda: self._run(before, loads, after, layers, last)
+        )
+
+    def _run(
+        self, before: Future[None], loads: list[Future[None]], after: Any, layers: range, last: bool
+    ) -> None:
+        write = self._write
+        before.result()  # pages that lack a layer must never be published
+        if before is _DONE:
+            self._room = self._client.reserve(write)
+        if (room := self._room) is None:
+            return
+        count = len(room.offsets)
+        try:
+            if count:
+                for load in loads:
+                    load.result()
+                slots = self._slots[room.positions - write.start]
+                self._copier.mover.store(room.offsets, slots, layers, after)
+        except BaseException:
+            room.lease.release()
+            raise
+        if last:
+            had = write.stop - write.start - room.missing
+            self._stored = self._client.commit(write, room.lease) if count else had
+            self.copied, self.parent_gone = count, self._parent and room.first_gone
+            room.lease.release()
+            self._room = None
+
+    def done(self) -> bool:
+        return not self._left and self._future.done()
+
+    def wait(self) -> int:
+        """Block until it is done. Returns how many of its pages the pool has now.
+
+        That is fewer than all if the pool was flushed, had no room or lost its daemon.
+        """
+        if self._left:
+            raise BadInput(f"this store still lacks layer {min(self._left)}; add it first")
+        _result(self._future)
+        return self._stored

@@ -1,0 +1,79 @@
+"""Real daemons and child processes for the tests."""
+
+import hashlib
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kvstore import Client
+
+ROOT = Path(__file__).parent.parent
+TRACES = ROOT.parent / "shared" / "traces"
+
+
+def run(module, *args, **options):
+    command = [sys.executable, "-m", module, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+class Node:
+    """A pool directory, its daemon, and the other processes that a test starts."""
+
+    def __init__(self, path):
+        self.path, self.daemon, self.children = path, None, []
+
+    def start(self, size="16MiB", *options):
+        self.daemon = self.spawn(
+            "-m", "kvstore.server", "--pool", self.path, "--size", size, *options
+        )
+        assert "ready" in self.daemon.stdout.readline(), self.daemon.stderr.read()
+        return self
+
+    def kill(self):
+        self.daemon.kill()
+        self.daemon.wait()
+
+    def spawn(self, *args):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [sys.executable, "-u", *map(str, args)]
+        self.children.append(subprocess.Popen(command, text=True, cwd=ROOT, **pipes))
+        return self.children[-1]
+
+    def script(self, code):
+        """Run `code` with `POOL` and this module's names. Returns once it has printed `up`."""
+        head = f"import kvstore; from tests.support import *; POOL = {str(self.path)!r}\n"
+        child = self.spawn("-c", head + textwrap.dedent(code))
+        assert child.stdout.readline() == "up\n", child.stderr.read()
+        return child
+
+    def status(self):
+        with Client(self.path, timeout=20) as client:
+            return client.status()
+
+    def close(self):
+        for child in self.children:
+            child.kill()
+            child.communicate()
+
+
+def chain(name, count):
+    """The first `count` keys of a chain."""
+    return np.frombuffer(
+        hashlib.shake_128(str(name).encode()).digest(32 * count), np.uint8
+    ).reshape(count, 32)
+
+
+def content(keys, size):
+    """The bytes that tests store under each key."""
+    return np.tile(keys, (1, size // 32))
+
+
+def eventually(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
