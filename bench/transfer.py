@@ -23,7 +23,10 @@ def round_trip(
     buffers = [buffer for layer in layers for buffer in layer]
     count, device = len(buffers[0]), buffers[0].device
     size = sum(buffer.nbytes for buffer in buffers)
-    stored = [buffer.random_(1, 256).clone() for buffer in buffers]
+    stored = [torch.empty_like(buffer) for buffer in buffers]
+    for data in stored:
+        words = data.view(-1)[: data.numel() // 8 * 8].view(torch.int64)
+        words.random_(-(2**63), None)
 
     def once(cache: Cache) -> list[float]:
         keys, source, target = new_keys(count), torch.randperm(count), torch.randperm(count)
@@ -45,7 +48,10 @@ def round_trip(
             loading.wait()
             load = time.perf_counter() - began
         source, target = source.to(device), target.to(device)
-        assert all(torch.equal(b[target], s[source]) for b, s in zip(buffers, stored, strict=True))
+        assert all(
+            torch.equal(b.index_select(0, target), s.index_select(0, source))
+            for b, s in zip(buffers, stored, strict=True)
+        )
         return [plain_load, load, plain_store, store, start, matched - began]
 
     with Cache(layers, "bench", pool, timeout=30) as cache:

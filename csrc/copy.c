@@ -61,7 +61,11 @@ void kv_copy(const int64_t *table, int64_t columns, int64_t first, int64_t last,
 #define PAGE(i) ((char *)(pages[i] + piece[PAGE_OFFSET]))
 #define SLOT(i) ((char *)(piece[ADDRESS] + slots[i] * piece[SLOT_STRIDE]))
         for (int64_t i = 0; i < n; i++) {
-            int64_t next = i + 1 < n ? i + 1 : i;
+            int64_t next = i + 1 < n ? i + 1 : i, later = i + 2 < n ? i + 2 : i;
+            for (int64_t at = 0; at < 2; at++) { /* start its page-table walks early */
+                __builtin_prefetch(PAGE(later) + at * (piece[RUN] - 1));
+                __builtin_prefetch(SLOT(later) + at * (piece[RUN] - 1));
+            }
             h.next = h.load ? PAGE(next) : SLOT(next);
             copy_runs(PAGE(i), SLOT(i), piece, (columns - DIMS) / 2, &h);
         }

@@ -134,26 +134,40 @@ void kv_rebuild(kv_index *ix, const int32_t *families, int32_t spaces) {
     }
 }
 
+static inline int is_page(kv_index *ix, int32_t page, kv_keys k, int64_t i) {
+    return R(page).space == k.space && has_key(&R(page), k.keys + 32 * i, k.lengths[i]);
+}
+
+/* Look up n <= 32 keys side by side, so that their cache misses overlap. */
+static void find_batch(kv_index *ix, kv_keys k, int64_t start, int n, int32_t *pages) {
+    int32_t *at[32];
+    for (int j = 0; j < n; j++)
+        __builtin_prefetch(at[j] = bucket(ix, k.keys + 32 * (start + j), k.family));
+    for (uint64_t open = (1ull << n) - 1; open;) {
+        for (uint64_t rest = open; rest; rest &= rest - 1) {
+            int j = __builtin_ctzll(rest);
+            int32_t page = pages[start + j] = *at[j];
+            if (page < 0) open ^= 1ull << j;
+            else __builtin_prefetch(&R(page)), __builtin_prefetch(at[j] = &L(page).next);
+        }
+        for (uint64_t rest = open; rest; rest &= rest - 1) {
+            int j = __builtin_ctzll(rest);
+            if (is_page(ix, pages[start + j], k, start + j)) open ^= 1ull << j;
+        }
+    }
+}
+
 int64_t kv_find(kv_index *ix, kv_keys k, int64_t n, int leading, int32_t *pages) {
-    enum { BATCH = 32 }; /* a batch's cache misses overlap */
-    int32_t *first[BATCH];
-    int64_t i = 0;
-    while (i < n) {
-        int64_t m = n - i < BATCH ? n - i : BATCH;
-        for (int j = 0; j < m; j++)
-            __builtin_prefetch(first[j] = bucket(ix, k.keys + 32 * (i + j), k.family));
-        for (int j = 0; j < m; j++) {
-            int32_t page = pages[i + j] = *first[j];
-            if (page >= 0) __builtin_prefetch(&R(page)), __builtin_prefetch(&L(page));
-        }
-        for (int j = 0; j < m; j++, i++) {
-            int32_t page = pages[i];
-            while (page >= 0 &&
-                   !(R(page).space == k.space && has_key(&R(page), k.keys + 32 * i, k.lengths[i])))
-                page = L(page).next;
-            if (page < 0 && leading) return i;
-            pages[i] = page;
-        }
+    for (int64_t i = 0, batch = 1; i < n;) {
+        int64_t end = i + batch < n ? i + batch : n;
+        find_batch(ix, k, i, end - i, pages);
+        for (; i < end; i++)
+            if (leading && pages[i] < 0) return i;
+        /* Pages stored together mostly have neighbouring records, which saves the hashing. */
+        int32_t page = pages[i - 1];
+        while (i < n && ++page < ix->count && R(page).seal && is_page(ix, page, k, i))
+            pages[i++] = page;
+        batch = i - end >= 16 ? 1 : batch < 32 ? 2 * batch : 32;
     }
     return n;
 }

@@ -93,7 +93,7 @@ def move(
     for row in range(first, last):
         piece = pieces + row * (6 + 2 * DIMS)
         turn = (tl.program_id(0) + row) % tl.num_programs(0)  # short pieces go to each in turn
-        if WORD == 16:
+        if WORD == 16:  # noqa: SIM114 (decided when compiled, so the narrow path is left out)
             _move_piece(piece, pages, n, turn, DIMS, 16, BLOCK, LOAD)
         elif tl.load(piece + 4) != 0:
             _move_piece(piece, pages, n, turn, DIMS, 16, BLOCK, LOAD)

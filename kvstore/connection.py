@@ -112,7 +112,8 @@ class Connection:
             raise self._no_answer() from None
         if self._socket is None or self._daemon != (info.st_ino, info.st_mtime_ns):
             self._disconnect()
-            self._socket = zmq.Context.instance().socket(zmq.DEALER)
+            context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+            self._socket = context.socket(zmq.DEALER)
             self._socket.linger, self._socket.rcvtimeo = 100, GLANCE_MS
             self._socket.reconnect_ivl = GLANCE_MS
             self._socket.connect(f"ipc://{self._path}")
@@ -130,7 +131,7 @@ class Connection:
         self._number += 1
         request = p.Request(p.VERSION, self.header.id, self.id, self._number, [*self._held], body)
         with suppress(zmq.Again):  # the queue to a stalled daemon is full: as good as lost
-            socket.send(p.encode(request), zmq.NOBLOCK, copy=False)
+            socket.send(p.encode(request), zmq.NOBLOCK)
 
     def _no_answer(self) -> Unavailable:
         path = self.directory.path

@@ -127,14 +127,14 @@ class Directory:
             path.chmod(0o600 if self._group is None else 0o660)
 
     def map(self, name: str, size: int, populate: bool = False) -> mmap.mmap:
-        with open(self.open(name), "r+b") as file:
+        with os.fdopen(self.open(name), "r+b") as file:
             if (found := os.fstat(file.fileno()).st_size) != size:
                 raise self.damaged(name, f"it has {found} bytes, not {size}")
             flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
             return mmap.mmap(file.fileno(), size, flags)
 
     def read(self, name: str, kind: type[T]) -> T:
-        with open(self.open(name), "rb") as file:
+        with os.fdopen(self.open(name), "rb") as file:
             try:
                 return msgspec.json.decode(file.read(), type=kind)
             except ValueError as error:
@@ -142,7 +142,7 @@ class Directory:
 
     def write(self, name: str, value: object) -> None:
         """Replace a JSON file in one step."""
-        with open(self.open(DRAFT, create=True), "wb") as file:
+        with os.fdopen(self.open(DRAFT, create=True), "wb") as file:
             file.truncate()
             file.write(msgspec.json.encode(value))
         self.file(DRAFT).replace(self.file(name))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import click
-import humanfriendly
 
 from .directory import DEFAULT_POOL
 from .errors import Error
@@ -17,14 +16,6 @@ class Command(click.Command):
             raise  # click ends quietly on this one
         except (Error, OSError) as error:
             raise click.ClickException(str(error)) from error
-
-
-def size(text: str) -> int:
-    """An option's type: bytes, as in 200GiB or 1.5TB."""
-    try:
-        return humanfriendly.parse_size(text)
-    except humanfriendly.InvalidSize:
-        raise ValueError(f"{text!r} is not a size such as 200GiB") from None
 
 
 pool_option = click.option(

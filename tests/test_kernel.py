@@ -52,7 +52,7 @@ class TestCompiled:
 
     def test_the_arena_is_accessed_wide_even_for_unaligned_pieces(self, target, load):
         loads, stores = accesses(target, 0, 1, load)
-        assert (loads > stores) if load else (stores > loads)
+        assert (loads > stores) if load else (stores == 2)  # one for each kind of piece
 
 
 def test_layer_groups_start_small_and_cover_the_range():

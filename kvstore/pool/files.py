@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from humanfriendly import format_size
 
 from ..directory import (
     ARENA,
@@ -23,6 +22,7 @@ from ..directory import (
 )
 from ..errors import BadInput, Error
 from ..locks import DAEMON, Locks
+from ..sizes import size_text
 from ..space import ALIGN
 from .index import RECORD
 
@@ -34,10 +34,6 @@ BYTES_A_PAGE = 128  # of metadata, in the records and in the daemon together
 def default_max_pages(capacity: int) -> int:
     """Enough for pages of 64 KiB, a fifth of a small model's. Small pools get more."""
     return max(capacity // 2**16, min(capacity // ALIGN, 2**18))
-
-
-def size_text(size: int) -> str:
-    return format_size(size, binary=True)
 
 
 def create(
@@ -60,7 +56,7 @@ def create(
             "lower --size, or raise the limit (in Docker, --memory as well as --shm-size)"
         )
     for name, size in sizes.items():
-        with open(directory.open(name, create=True), "wb") as file:
+        with os.fdopen(directory.open(name, create=True), "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
     # The kernel zeroes memory on first touch. Better here than in an engine.
     directory.map(ARENA, capacity, populate=True).close()

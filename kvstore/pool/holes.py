@@ -34,10 +34,11 @@ class Holes:
             holes = holes[np.argsort(-fits[holes], kind="stable")]
             counts = np.diff(np.minimum(fits[holes].cumsum(), count), prepend=0)
         before = counts.cumsum() - counts
-        offsets = np.repeat(self.starts[holes] - before * size, counts)
+        offsets: Offsets = np.repeat(self.starts[holes] - before * size, counts)
         self.starts[holes] += counts * size
         self._set(self.starts, self.ends)
-        return offsets + np.arange(len(offsets)) * size
+        offsets += np.arange(len(offsets)) * size
+        return offsets
 
     def give(self, starts: Offsets, ends: Offsets) -> None:
         if not len(starts):

@@ -42,10 +42,9 @@ class Index:
 
     def __init__(self, records: NDArray[np.void], families: list[int], pinned: Pages) -> None:
         count = len(records)
-        self.records = records
-        self._links = np.zeros(count + 1, LINK)
-        self.links = self._links[:count]
-        self.links["pins"] = np.bincount(pinned, minlength=count)
+        self._records, self._links = records, np.zeros(count + 1, LINK)
+        self.records, self.links = records, self._links[:count]
+        np.add.at(self.links["pins"], pinned, 1)
         self._buckets = np.full(2 << (count - 1).bit_length(), -1, np.int32)
         self._spare = np.empty(count, np.int32)
         self._ix = ffi.new(
@@ -61,13 +60,18 @@ class Index:
             },
         )
         lib.kv_rebuild(self._ix, families, len(families))
+        self._reach(int(self.in_use().max(initial=-1)) + 1)
         self._restore_queue()
+
+    def _reach(self, count: int) -> None:
+        """Low records are claimed first, so scans can stop after the last that was ever used."""
+        self.records, self.links = self._records[:count], self._links[:count]
 
     def _restore_queue(self) -> None:
         used = self.records["used"]
         queued = self._heads() & ((used > 0) | (self.links["children"] == 0))
         pages = np.flatnonzero(queued)
-        ring = np.append(pages[np.argsort(used[pages])], len(self.records))
+        ring = np.append(pages[np.argsort(used[pages])], len(self._records))
         self._links["newer"][ring], self._links["older"][ring] = np.roll(ring, -1), np.roll(ring, 1)
         self._ix.clock = int(used[pages].max(initial=0))
 
@@ -118,6 +122,7 @@ class Index:
         pages = np.empty(len(offsets), np.int32)
         query = (ffi.from_buffer("uint8_t[]", keys.data), ffi.from_buffer(keys.lengths), *ids)
         lib.kv_claim(self._ix, query, _c(which), _c(offsets), len(pages), size, _c(pages))
+        self._reach(max(len(self.records), int(pages.max(initial=-1)) + 1))
         return pages
 
     def publish(self, pages: Pages) -> None:
@@ -144,7 +149,9 @@ class Index:
     def check(self) -> None:
         count, heads = len(self.records), self._heads()
         spare = self._spare[: self.spares]
-        assert sorted([*spare, *self.in_use()]) == list(range(count)), "a record is lost"
+        assert sorted([*spare, *self.in_use()]) == list(range(len(self._records))), (
+            "a record is lost"
+        )
         assert heads[self.links["head"][self.published()]].all(), "a page outlived its head"
         parents = self.records["parent"][heads]
         children = np.bincount(parents[parents >= 0], minlength=count)

@@ -134,7 +134,7 @@ class Pool:
     def check(self) -> None:
         """Assert every invariant. Slow: for tests."""
         self.index.check()
-        pins = np.bincount(self.leases.pages(), minlength=self.header.max_pages)
+        pins = np.bincount(self.leases.pages(), minlength=len(self.index.links))
         assert (pins == self.index.links["pins"]).all(), "pins differ from leases"
         holes, part = self.room.holes, self.header.part_bytes
         taken = self.index.extents(self.index.in_use())

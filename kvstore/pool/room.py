@@ -5,6 +5,7 @@ import mmap
 import numpy as np
 
 from ..directory import Header
+from ..space import MAX_PAGE_BYTES
 from .holes import Holes
 from .index import Index, Offsets, Pages
 
@@ -37,8 +38,9 @@ class Room:
             scraps = holes.bytes - (need - short)
             wasteful = self.evicted_bytes - evicted + short > 1.5 * need
             if scraps > 0 and (wasteful or scraps > SCRAPS * holes.capacity):
-                self._compact(size, min(short, max(size, MOVE_BYTES // size * size)))
-                if need - size * holes.places(size) < short:
+                length = min(short, max(size, MOVE_BYTES // size * size))
+                # A page as large as the new ones moves only into a place that one could have had.
+                if any(self._compact(size, length, below) for below in (size, MAX_PAGE_BYTES)):
                     continue
             # Scattered leases can leave no place at all, and that must not empty the pool.
             hopeless = scraps > 4 * need + holes.capacity / 8
@@ -55,11 +57,14 @@ class Room:
         self.evicted_bytes += self.holes.bytes - before
         return len(pages) > 0
 
-    def _compact(self, size: int, length: int) -> None:
-        """Clear the emptiest stretch of up to `length` bytes by moving its pages to other holes."""
+    def _compact(self, size: int, length: int, below: int) -> bool:
+        """Clear the emptiest stretch of up to `length` bytes whose pages are all smaller than
+        `below`, by moving them to other holes. Returns whether more pages of `size` fit now."""
         index, holes = self._index, self.holes
         offsets, sizes = index.records["offset"], index.records["size"]
-        walls = np.sort(np.concatenate([offsets[index.pinned()], holes.part_ends]))
+        published, before = index.published(), holes.places(size)
+        fixed = index.pinned() | (published & (sizes >= below))
+        walls = np.sort(np.concatenate([offsets[fixed], holes.part_ends]))
         starts, widths = holes.starts, holes.ends - holes.starts
         usable = widths // size * size
         ends = np.minimum(starts + usable + length, walls[np.searchsorted(walls, starts, "right")])
@@ -68,16 +73,19 @@ class Room:
         gain[ends - starts < usable + size] = 0
         best = gain.argmax()
         if not gain[best]:
-            return
+            return False
         start, end = starts[best], ends[best]
-        pages = np.flatnonzero((offsets >= start) & (offsets < end)).astype(np.int32)
-        pages = pages[index.records["seal"][pages] != 0]
+        pages = np.flatnonzero(published & (offsets >= start) & (offsets < end)).astype(np.int32)
         pages = pages[np.argsort(offsets[pages])]
         cleared = [holes.withdraw(start, end)]
         for each in np.unique(sizes[pages])[::-1].tolist():
+            if each < size:  # small pages must not land in the places that are wanted
+                spared = holes.take(size, holes.places(size))
+                cleared.append((spared, spared + size))
             alike = pages[sizes[pages] == each]
             places = holes.take(each, len(alike))
             cleared.append(index.extents(alike[: len(places)]))
             index.move(self._arena, alike[: len(places)], places)
             self.moved_bytes += each * len(places)
         holes.give(*map(np.concatenate, zip(*cleared, strict=True)))
+        return holes.places(size) > before

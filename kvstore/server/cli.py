@@ -5,14 +5,13 @@ import signal
 import click
 
 from .. import options
-from ..pool.files import MAX_PAGES, size_text
+from ..pool.files import MAX_PAGES
+from ..sizes import size, size_text
 from .daemon import Daemon
 
 
 @click.command(cls=options.Command)
-@click.option(
-    "--size", type=options.size, help="The arena, as in 200GiB. An existing pool keeps its own."
-)
+@click.option("--size", type=size, help="The arena, as in 200GiB. An existing pool keeps its own.")
 @options.pool_option
 @click.option(
     "--max-pages",

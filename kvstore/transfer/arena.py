@@ -9,10 +9,10 @@ import numpy as np
 
 from ..directory import ARENA, Directory, Header
 
+_mapped: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
+
 
 class Arena:
-    _mapped: ClassVar["weakref.WeakValueDictionary[tuple[int, int, str], Arena]"]
-    _mapped = weakref.WeakValueDictionary()
     guard: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, directory: Directory, header: Header) -> None:
@@ -26,5 +26,5 @@ class Arena:
     def of(cls, directory: Directory, header: Header) -> "Arena":
         key = os.getpid(), directory.file(ARENA).stat().st_ino, header.id
         with cls.guard:
-            arena = cls._mapped[key] = cls._mapped.get(key) or cls(directory, header)
+            arena = _mapped[key] = _mapped.get(key) or cls(directory, header)
         return arena

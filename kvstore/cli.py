@@ -1,0 +1,62 @@
+"""The kvstore command."""
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from . import options
+from .client import Client
+from .directory import Directory
+from .pool import files
+from .replay.cli import replay, traces
+from .sizes import size_text
+
+TIMEOUT_S = 10.0
+
+
+@click.group(commands=[replay, traces])
+@options.version_option
+def main() -> None:
+    """Manage this node's KV cache pool, and replay traces to see what it gains."""
+
+
+@main.command(cls=options.Command)
+@options.pool_option
+@options.json_option
+def status(pool: str, as_json: bool) -> None:
+    """Show what the pool holds."""
+    with Client(pool, TIMEOUT_S) as client:
+        now = client.status()
+    if as_json:
+        click.echo(msgspec.json.encode(now))
+        return
+    click.echo(
+        f"{pool}: {size_text(now.used_bytes)} of {size_text(now.capacity_bytes)} used\n"
+        f"pages: {now.pages:,} ({now.leased_pages:,} leased)\nclients: {now.clients}"
+    )
+    table = Table("namespace", "layout", "page", "pages", "size", box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for s in now.spaces:
+        sizes = size_text(s.page_bytes), f"{s.pages:,}", size_text(s.pages * s.page_bytes)
+        table.add_row(s.namespace, s.layout[:8], *sizes)
+    if now.spaces:
+        Console(markup=False, emoji=False).print(table)
+
+
+@main.command(cls=options.Command)
+@options.pool_option
+@click.option("--namespace", help="Drop only this namespace's pages.")
+def flush(pool: str, namespace: str | None) -> None:
+    """Drop the pool's pages. Loads under way still finish."""
+    with Client(pool, TIMEOUT_S) as client:
+        click.echo(f"dropped {client.flush(namespace):,} pages")
+
+
+@main.command(cls=options.Command)
+@options.pool_option
+def destroy(pool: str) -> None:
+    """Free a stopped pool's memory. Only the pool's own files are removed."""
+    files.destroy(Directory(pool))
+    click.echo(f"freed the pool at {pool}")
