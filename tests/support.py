@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from kvstore import Client
 
 ROOT = Path(__file__).parent.parent
 TRACES = ROOT.parent / "shared" / "traces"
+needs_traces = pytest.mark.skipif(not TRACES.exists(), reason="no sample traces")
 
 
 def run(module, *args, **options):
@@ -77,3 +79,17 @@ def eventually(condition, seconds=15):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def call(t, ids, extra=0, api_time=1):
+    """A WEKA request."""
+    sizes = {"in": 64 * len(ids) + extra, "out": 10}
+    return {"t": t, "type": "s", "hash_ids": list(ids), "api_time": api_time, **sizes}
+
+
+def marker(t, *calls, **fields):
+    return {"t": t, "type": "subagent", "requests": calls, **fields}
+
+
+def weka(*requests):
+    return {"block_size": 64, "requests": requests}

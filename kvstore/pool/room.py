@@ -37,14 +37,15 @@ class Room:
                 return None
             scraps = holes.bytes - (need - short)
             wasteful = self.evicted_bytes - evicted + short > 1.5 * need
-            if scraps > 0 and (wasteful or scraps > SCRAPS * holes.capacity):
+            if scraps > 0 and (wasteful or scraps + short > SCRAPS * holes.capacity):
                 length = min(short, max(size, MOVE_BYTES // size * size))
                 # A page as large as the new ones moves only into a place that one could have had.
                 if any(self._compact(size, length, below) for below in (size, MAX_PAGE_BYTES)):
+                    step = 0
                     continue
             # Scattered leases can leave no place at all, and that must not empty the pool.
             hopeless = scraps > 4 * need + holes.capacity / 8
-            step = max(short // 2, step + step // 2, 1)
+            step = max(short // 4, step + step // 2, 1)
             if hopeless or not self._evict(step):
                 break
         return holes.take(size, count)
@@ -58,23 +59,13 @@ class Room:
         return len(pages) > 0
 
     def _compact(self, size: int, length: int, below: int) -> bool:
-        """Clear the emptiest stretch of up to `length` bytes whose pages are all smaller than
-        `below`, by moving them to other holes. Returns whether more pages of `size` fit now."""
+        """Clear a stretch whose pages are all smaller than `below`, by moving them to other holes.
+        Returns whether more pages of `size` fit now."""
         index, holes = self._index, self.holes
         offsets, sizes = index.records["offset"], index.records["size"]
         published, before = index.published(), holes.places(size)
-        fixed = index.pinned() | (published & (sizes >= below))
-        walls = np.sort(np.concatenate([offsets[fixed], holes.part_ends]))
-        starts, widths = holes.starts, holes.ends - holes.starts
-        usable = widths // size * size
-        ends = np.minimum(starts + usable + length, walls[np.searchsorted(walls, starts, "right")])
-        scraps = np.append(0, (widths - usable).cumsum())
-        gain = scraps[np.searchsorted(starts, ends)] - scraps[:-1]
-        gain[ends - starts < usable + size] = 0
-        best = gain.argmax()
-        if not gain[best]:
-            return False
-        start, end = starts[best], ends[best]
+        fixed = np.flatnonzero(index.pinned() | (published & (sizes >= below)))
+        start, end = holes.best_stretch(size, length, index.extents(fixed.astype(np.int32)))
         pages = np.flatnonzero(published & (offsets >= start) & (offsets < end)).astype(np.int32)
         pages = pages[np.argsort(offsets[pages])]
         cleared = [holes.withdraw(start, end)]
