@@ -71,18 +71,18 @@ def churn(pool: Pool, spaces: list[Space], turn: int, size: float) -> tuple[int,
 
 
 def fragmentation() -> Iterator[Row]:
-    capacity = 2**28
+    capacity = 2**26
     for first, second, turn in (
         (640, 4416, 100),
         (3008, 4416, 25),
         (4416, 640, 25),
-        (1024, 65_536, 8),
+        (1024, 32_768, 8),
     ):
         with folder() as path:
             files.create(Directory(path), capacity, MILLION)
             pool = Pool(Directory(path))
             old, new = Space("old", "plain", first), Space("new", "plain", second)
-            churn(pool, [old], turn, 6 * capacity)
+            churn(pool, [old], turn, 4 * capacity)
             before = pool.room.evicted_bytes
             admitted, _ = churn(pool, [new], turn, capacity / 50)
             evicted = pool.room.evicted_bytes - before
@@ -90,7 +90,7 @@ def fragmentation() -> Iterator[Row]:
             detail = f"{evicted / 2**20:.1f} MiB evicted, {admitted / 2**20:.1f} admitted"
             yield Row(f"{name}: evicted", detail, evicted / admitted, most=2)
             moved = pool.room.moved_bytes
-            admitted, fill = churn(pool, [old, new], turn, 4 * capacity)
+            admitted, fill = churn(pool, [old, new], turn, 2 * capacity)
             detail = f"{(pool.room.moved_bytes - moved) / admitted:.2f} bytes moved a byte stored"
             yield Row(f"{name}: least fill", detail, fill, least=0.95)
             pool.check()

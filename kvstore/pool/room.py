@@ -10,7 +10,7 @@ from .holes import Holes
 from .index import Index, Offsets, Pages
 
 MOVE_BYTES = 64 * 2**20  # at a time, so that other clients wait a few milliseconds at most
-SCRAPS = 0.03  # of the arena may lie in holes that are too small, before pages move
+SCRAPS = 0.035  # of the arena may lie in holes that are too small, before pages move
 
 
 class Room:

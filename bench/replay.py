@@ -1,0 +1,30 @@
+"""An hour's replay at concurrency 64, both setups in one command"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from .common import Row
+
+ROOMY = ["--hbm-tokens", "8000000"]  # a less crowded engine serves more requests in the hour
+
+
+def replay(name: str, *options: str) -> Iterator[Row]:
+    command = [sys.executable, "-m", "kvstore", "replay", "--json", "--concurrency=64", *options]
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        runs = json.load(process.stdout)["runs"]
+        peak = os.wait4(process.pid, 0)[2].ru_maxrss
+    detail = " + ".join(f"{entry['requests']:,}" for entry in runs) + " requests"
+    yield Row(f"{name}: seconds", detail, time.perf_counter() - began, most=30)
+    yield Row(f"{name}: peak GiB", "", peak / 2**20, most=2)
+
+
+def run() -> Iterator[Row]:
+    given = os.environ.get("TRACES")
+    for name, paths in [("generated", [])] + ([("traces", [given])] if given else []):
+        yield from replay(name, *paths)
+        yield from replay(f"{name}, 8M tokens of HBM", *paths, *ROOMY)
