@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -44,6 +45,7 @@ def test_real_traces_match_the_expected_totals_file_by_file():
         ("zipped.json", lambda text: gzip.compress(text.encode())),
         ("t.json", lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("t.json", lambda text: text.encode("utf-16")),
+        ("t.json", lambda text: re.sub(r"(: \d+)", r"\1.0", text).encode()),
         ("t.json", lambda text: text.replace("{", '{"note": "x",').encode()),
     ],
 )

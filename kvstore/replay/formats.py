@@ -51,7 +51,7 @@ class MooncakeLine(Struct):
 
 
 def weka(name: str, data: bytes) -> Trace:
-    file = msgspec.json.decode(data, type=WekaFile)
+    file = msgspec.json.decode(data, type=WekaFile, strict=False)
     requests: list[Request] = []
     main: list[Request] = []
     ends: list[tuple[int, float, Request]] = []  # of each subagent, after how many main requests
@@ -88,7 +88,7 @@ def weka(name: str, data: bytes) -> Trace:
 
 
 def mooncake_line(line: bytes) -> Request:
-    call = msgspec.json.decode(line, type=MooncakeLine)
+    call = msgspec.json.decode(line, type=MooncakeLine, strict=False)
     blocks = _full_blocks(call.hash_ids, call.input_length, MOONCAKE_BLOCK, call.timestamp)
     return Request(call.timestamp / 1000, 0, call.input_length, call.output_length, blocks)
 
