@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -14,8 +14,10 @@ from . import protocol as p
 from .connection import Connection
 from .directory import DEFAULT_POOL, Directory, PathLike, lease_name
 from .errors import BadInput, Unavailable
-from .hit import Hit, Lease, Ticket
+from .hit import Hit, Ticket
 from .keys import Keys, KeysLike
+from .lease import Lease
+from .locks import lease_byte
 from .space import Space
 
 log = logging.getLogger("kvstore")
@@ -25,7 +27,7 @@ RESERVE_TRIES = 4096  # each moves 64 MiB in the arena
 
 
 class Reservation(NamedTuple):
-    lease: Lease
+    lease: Lease | None  # none if there was nothing to write
     positions: NDArray[np.int64]
     offsets: NDArray[np.int64]
     missing: int
@@ -40,8 +42,7 @@ class Client:
         self.connection = Connection(Directory(pool), timeout)
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._failing = False
-        self._close = weakref.finalize(self, self.connection.close)
-        self._close.atexit = False
+        weakref.finalize(self, self.connection.close, wait=False).atexit = False
         try:
             self.connection.call(p.Ping(), None)
         except Unavailable:
@@ -52,19 +53,18 @@ class Client:
         self, spaces: Sequence[Space], keys: KeysLike, request_id: str | None = None
     ) -> NDArray[np.intp]:
         """Every prefix length, in keys and rising, that all `spaces` can restore. No lease."""
-        _, found = self._try(_match(spaces, keys, False, request_id), p.Matched)
+        found, _ = self._try(_match(spaces, keys, False, request_id), p.Matched)
         return np.flatnonzero(np.frombuffer(found.restorable if found else b"", bool))[1:]
 
     def match(self, spaces: Sequence[Space], keys: KeysLike, request_id: str | None = None) -> Hit:
         """The longest prefix that all `spaces` can restore, leased."""
-        number, found = self._try(_match(spaces, keys, True, request_id), p.Matched, lease=True)
-        if not (found and found.offsets):
-            self.connection.release(number, tell=False)
+        found, lease = self._try(_match(spaces, keys, True, request_id), p.Matched)
+        if not lease:
             return self._hit(0, spaces, [b""] * len(spaces), None)
-        return self._hit(len(found.restorable) - 1, spaces, found.offsets, self._lease(number))
+        return self._hit(len(found.restorable) - 1, spaces, found.offsets, lease)
 
     def redeem(self, ticket: bytes) -> Hit:
-        """The hit behind `Hit.ticket`. It stays loadable here even if its owner dies."""
+        """The hit behind `Hit.ticket`. It stays loadable here whatever its owner does."""
         connection = self.connection
         connection.check()
         try:
@@ -75,7 +75,9 @@ class Client:
             raise BadInput(f"this hit is from another pool than {connection.directory.path}")
         lease = None
         if t.number:
-            lease = Lease(connection.locks, t.owner, t.number, lambda: None)
+            locks, byte = connection.locks, lease_byte(t.owner, t.number)
+            locks.share(byte)
+            lease = Lease(locks, t.owner, t.number, partial(locks.unshare, byte))
             self._leases.add(lease)
             if not connection.directory.file(lease_name(t.owner, t.number)).exists():
                 lease.release()
@@ -86,36 +88,33 @@ class Client:
         """Room for the keys that the pool lacks, or None if the daemon is away."""
         request = p.Reserve(*msgspec.structs.astuple(write))
         for _ in range(RESERVE_TRIES):
-            number, room = self._try(request, p.Reserved | None, lease=True)
-            if room:
-                positions, offsets = (
-                    np.frombuffer(a, "<i8") for a in (room.positions, room.offsets)
+            room, lease = self._try(request, p.Reserved | Literal["again"])
+            if room != "again":
+                return room and Reservation(
+                    lease, _ints(room.positions), _ints(room.offsets), room.missing, room.first_gone
                 )
-                lease = self._lease(number)
-                return Reservation(lease, positions, offsets, room.missing, room.first_gone)
-            self.connection.release(number, tell=False)
-            if not number:
-                break
         return None
 
     def commit(self, write: p.Write, lease: Lease) -> int:
         """Publish a reservation whose bytes have all arrived. Returns how many keys are stored."""
         request = p.Commit(write.space, write.keys, write.start, write.stop, lease.number)
-        return self._try(request, int)[1] or 0
+        stored = self._try(request, int)[0]
+        lease.release()
+        return stored or 0
 
     def status(self) -> p.Status:
-        status: p.Status = self.connection.call(p.GetStatus(), p.Status)[1]
+        status: p.Status = self.connection.call(p.GetStatus(), p.Status)[0]
         return status
 
     def flush(self, namespace: str | None = None) -> int:
         """Drop every page, or one namespace's. Returns how many."""
-        return int(self.connection.call(p.Flush(namespace), int)[1])
+        return int(self.connection.call(p.Flush(namespace), int)[0])
 
     def close(self) -> None:
         """Release this client's hits and leave the pool."""
         for lease in list(self._leases):
             lease.release()
-        self._close()
+        self.connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -123,35 +122,35 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _try(self, body: p.Body, answer: Any, lease: bool = False) -> tuple[int, Any]:
-        """A call whose failure is a miss, (0, None), and is logged once."""
+    def _try(self, body: p.Body, answer: Any) -> tuple[Any, Lease | None]:
+        """A call whose failure is a miss, (None, None), and is logged once."""
         try:
-            result = self.connection.call(body, answer, lease)
+            result, lease = self.connection.call(body, answer)
         except Unavailable as error:
             if not self._failing:
                 log.warning("kvstore misses for now: %s", error)
             self._failing = True
-            return 0, None
+            return None, None
         if self._failing:
             log.info("kvstore is serving again")
         self._failing = False
-        return result
-
-    def _lease(self, number: int) -> Lease:
-        connection = self.connection
-        lease = Lease(connection.locks, connection.id, number, partial(connection.release, number))
-        self._leases.add(lease)
-        return lease
+        if lease:
+            self._leases.add(lease)
+        return result, lease
 
     def _hit(
         self, length: int, spaces: Sequence[Space], offsets: Sequence[Any], lease: Lease | None
     ) -> Hit:
-        arrays = {s: np.frombuffer(data, "<i8") for s, data in zip(spaces, offsets, strict=True)}
+        arrays = {s: _ints(data) for s, data in zip(spaces, offsets, strict=True)}
         return Hit(self.connection.header.id, length, arrays, lease)
+
+
+def _ints(data: bytes | memoryview) -> NDArray[np.int64]:
+    return np.frombuffer(data, "<i8")
 
 
 def _match(spaces: Sequence[Space], keys: KeysLike, lease: bool, request_id: str | None) -> p.Match:
     if not 0 < len(spaces) <= p.MAX_GROUPS:
         raise BadInput(f"a lookup takes 1 to {p.MAX_GROUPS} spaces, not {len(spaces)}")
-    name = None if request_id is None else str(request_id)[-256:]
+    name = None if request_id is None else ascii(request_id)[-256:]
     return p.Match(list(spaces), Keys.pack(keys), lease, name)

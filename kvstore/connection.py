@@ -6,6 +6,8 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import zmq
@@ -13,81 +15,88 @@ import zmq
 from . import protocol as p
 from .directory import SOCKET, Directory
 from .errors import Error, Unavailable
+from .lease import Lease
 from .locks import DAEMON, Locks
 
 HEARTBEAT_S = 1.0
 GLANCE_MS = 20  # how often a waiting call checks that the daemon still lives
 
 
+@cache
+def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """Not ZeroMQ's shared one, which the engine may end."""
+    return zmq.Context()
+
+
 class Connection:
     """Thread-safe, with one request in flight. After a time-out, calls fail at once until that
-    daemon speaks again or another takes its place."""
+    daemon speaks again or another takes its place.
+
+    Releasing and closing only wake a thread of ours, so finalizers and signal handlers may do both.
+    """
 
     def __init__(self, directory: Directory, timeout: float) -> None:
-        self.directory, self.header, self._timeout = directory, directory.header(), timeout
+        self.directory, self.header, self._timeout = directory, directory.header(), float(timeout)
         self.locks = Locks.of(directory)
         self.id = secrets.randbits(61) + 1
-        self.locks.share(self.id)
         self._path = str(directory.file(SOCKET))
         self._mutex = threading.Lock()
         self._socket: zmq.Socket[bytes] | None = None
         self._daemon: tuple[int, int] | None = None  # tells one daemon's socket from the next
         self._number = 0
-        self._held: set[int] = set()
-        self._untold = False  # a release has not been sent yet
-        self._silent = False
-        self._closed = threading.Event()
-        beat = (weakref.ref(self), self._closed)
-        threading.Thread(target=_heartbeat, args=beat, name="kvstore-beat", daemon=True).start()
+        self._held: dict[int, weakref.finalize[Any, Lease]] = {}
+        self._silent = self._closed = False
+        self._news: SimpleQueue[int] = SimpleQueue()  # leases that have ended, or 0
+        self.locks.share(self.id)
+        self._thread = threading.Thread(target=self._keep_telling, name="kvstore", daemon=True)
+        self._thread.start()
 
     def check(self) -> None:
-        if self._closed.is_set():
+        if self._closed:
             raise Error("this kvstore client is closed")
         if self.locks.inherited:
             raise Error("this kvstore client was opened before a fork; open a new one in the child")
 
-    def call(self, body: p.Body, answer: Any, lease: bool = False) -> tuple[int, Any]:
-        """Returns the request's number and the answer. With `lease`, release that number later."""
+    def call(self, body: p.Body, answer: Any) -> tuple[Any, Lease | None]:
+        """The answer, and the lease that the daemon took for it, if any."""
         self.check()
-        try:
-            with self._mutex:
-                reply = self._exchange(body)
-                if reply.error is not None:
-                    raise Unavailable(f"kvstore-server refused a request: {reply.error}")
-                result = p.decode(reply.body, type=answer)
-                if lease:
-                    self._held.add(reply.number)
-                return reply.number, result
-        finally:
-            if self._untold:
-                self.tell()
-
-    def release(self, number: int, tell: bool = True) -> None:
-        """Never blocks, so the garbage collector may call it."""
-        self._held.discard(number)
-        if tell:
-            self.tell()
-
-    def tell(self) -> None:
-        """Say which leases are still held, or leave that to the thread that has the socket."""
-        self._untold = True
-        while self._untold and not self.locks.inherited and self._mutex.acquire(blocking=False):
-            try:
-                self._untold = False
-                with suppress(Error):
-                    socket = self._connect()
-                    self._send(socket, p.Ping() if self._silent else None)
-            finally:
-                self._mutex.release()
-
-    def close(self) -> None:
-        if self.locks.inherited:
-            return
         with self._mutex:
-            if not self._closed.is_set():
-                self._closed.set()
-                self._disconnect()
-                self.locks.unshare(self.id)
+            self.check()
+            reply = self._exchange(body)
+            if reply.error is not None:
+                raise Unavailable(f"kvstore-server refused a request: {reply.error}")
+            lease, number = None, reply.number
+            if reply.leased:
+                lease = Lease(self.locks, self.id, number, partial(self._news.put, number))
+                self._held[number] = lease.end
+            return p.decode(reply.body, type=answer), lease
+
+    def close(self, wait: bool = True) -> None:
+        """Leave the pool, once every lease has ended."""
+        self._closed = True
+        self._news.put(0)
+        if wait and not self.locks.inherited:
+            self._thread.join(HEARTBEAT_S)
+
+    def _keep_telling(self) -> None:
+        """Say what is held when a lease ends, and every second: a daemon may die unread."""
+        while True:
+            ended = 0
+            with suppress(Empty):
+                ended = self._news.get(timeout=HEARTBEAT_S)
+            with self._mutex:
+                if not ended or ended in self._held:  # else a request has said it since
+                    with suppress(Unavailable):
+                        socket = self._connect()
+                        self._send(socket, p.Ping() if self._silent else None)
+                if self._closed and not self._still_held():
+                    self._disconnect()
+                    self.locks.unshare(self.id)
+                    return
+
+    def _still_held(self) -> list[int]:
+        self._held = {number: end for number, end in self._held.items() if end.alive}
+        return [*self._held]
 
     def _exchange(self, body: p.Body) -> p.Reply[Any]:
         deadline, asked = time.monotonic() + self._timeout, None
@@ -102,18 +111,17 @@ class Connection:
                     pass  # the answer to a request that was given up
                 return reply
             if time.monotonic() > deadline or not self.locks.held(DAEMON):
-                self._silent = self._untold = True
+                self._silent = True
+                self._news.put(0)
 
     def _connect(self) -> "zmq.Socket[bytes]":
-        self.check()
         try:
             info = os.stat(self._path)  # noqa: PTH116 (once a request: Path is slower)
         except OSError:
             raise self._no_answer() from None
         if self._socket is None or self._daemon != (info.st_ino, info.st_mtime_ns):
             self._disconnect()
-            context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-            self._socket = context.socket(zmq.DEALER)
+            self._socket = _context(os.getpid()).socket(zmq.DEALER)
             self._socket.linger, self._socket.rcvtimeo = 100, GLANCE_MS
             self._socket.reconnect_ivl = GLANCE_MS
             self._socket.connect(f"ipc://{self._path}")
@@ -129,7 +137,9 @@ class Connection:
 
     def _send(self, socket: "zmq.Socket[bytes]", body: p.Body | None) -> None:
         self._number += 1
-        request = p.Request(p.VERSION, self.header.id, self.id, self._number, [*self._held], body)
+        request = p.Request(
+            p.VERSION, self.header.id, self.id, self._number, self._still_held(), body
+        )
         with suppress(zmq.Again):  # the queue to a stalled daemon is full: as good as lost
             socket.send(p.encode(request), zmq.NOBLOCK)
 
@@ -142,10 +152,3 @@ class Connection:
         return Unavailable(
             f"no daemon serves the pool at {path}; start one with: kvstore-server --pool {path}"
         )
-
-
-def _heartbeat(connection: "weakref.ref[Connection]", closed: threading.Event) -> None:
-    """A release can die with a daemon, so even an idle client keeps saying what it holds."""
-    while not closed.wait(HEARTBEAT_S) and (live := connection()):
-        live.tell()
-        del live

@@ -1,7 +1,5 @@
-"""A hit, and the lease that keeps its pages in place."""
+"""A hit: stored pages, leased and ready to load."""
 
-import weakref
-from collections.abc import Callable
 from typing import Self
 
 import msgspec
@@ -9,45 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import BadInput
-from .locks import Locks
+from .lease import Lease
 from .space import Space, spans
-
-
-class Lease:
-    """Ends once it is released, or garbage, and no copy uses it.
-
-    It shares its owner's lock, so it stands even if the owner closes or dies first.
-    """
-
-    def __init__(self, locks: Locks, owner: int, number: int, end: Callable[[], None]) -> None:
-        locks.share(owner)
-        self.owner, self.number, self._locks = owner, number, locks
-        self._released = False
-        self._users: set[object] = {None}
-        self._end = weakref.finalize(self, _end, end, locks, owner)
-        self._end.atexit = False
-
-    def use(self) -> Callable[[], None]:
-        """Keep the lease until the returned function is called."""
-        self._users.add(user := object())  # first, so that a racing release sees it
-        if self._released or self._locks.inherited:
-            self._leave(user)
-            raise BadInput("this hit was released, or taken before a fork; match its keys again")
-        return lambda: self._leave(user)
-
-    def release(self) -> None:
-        self._released = True
-        self._leave(None)
-
-    def _leave(self, user: object) -> None:
-        self._users.discard(user)
-        if not self._users:
-            self._end()
-
-
-def _end(end: Callable[[], None], locks: Locks, owner: int) -> None:
-    end()
-    locks.unshare(owner)
 
 
 class Ticket(msgspec.Struct):
@@ -93,7 +54,7 @@ class Hit:
         return Hit(self.pool, stop - start, offsets, self.lease)
 
     def ticket(self) -> bytes:
-        """What another process passes to `Client.redeem`. Release only after it has loaded."""
+        """What another process passes to `Client.redeem`. Release only after it has redeemed."""
         owner, number = (self.lease.owner, self.lease.number) if self.lease else (0, 0)
         offsets = [pages.data for pages in self.offsets.values()]
         ticket = Ticket(self.pool, owner, number, self._length, [*self.offsets], offsets)

@@ -32,7 +32,16 @@ def integers(values: Any, what: str) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def page_keys(token_ids: Any, page_size: int, parent: Any = b"") -> NDArray[np.uint8]:
+def key_bytes(key: Any) -> bytes:
+    """One key, given as bytes or as a row of an array of keys."""
+    if isinstance(key, bytes | bytearray | memoryview):
+        return bytes(key)
+    if (row := on_host(key, "a key's bytes")).dtype != np.uint8 or row.ndim != 1:
+        raise BadInput(f"keys must be a uint8 array or a list of bytes; found {key!r:.80}")
+    return row.tobytes()
+
+
+def page_keys(token_ids: Any, page_size: int, parent: Any = None) -> NDArray[np.uint8]:
     """The keys of the full pages of a prompt, as [pages, 32] bytes.
 
     A key is the SHA-256 of the key before it and the page's tokens as little-endian uint32.
@@ -44,7 +53,7 @@ def page_keys(token_ids: Any, page_size: int, parent: Any = b"") -> NDArray[np.u
     if (wrong := tokens[tokens >> 32 != 0]).size:
         raise BadInput(f"token id {wrong[0]} is not between 0 and 2**32 - 1")
     full = tokens[: len(tokens) // page_size * page_size].astype("<u4")
-    key = bytes(memoryview(parent))
+    key = b"" if parent is None else key_bytes(parent)
     keys = [key := sha256(key + page).digest() for page in full.view(f"V{4 * page_size}").tolist()]
     return np.frombuffer(bytearray().join(keys), np.uint8).reshape(-1, KEY_BYTES)
 
@@ -77,8 +86,10 @@ class Keys(msgspec.Struct, frozen=True):
             if width < KEY_BYTES:
                 rows = np.pad(rows, ((0, 0), (0, KEY_BYTES - width)))
             return cls(rows.ravel().data, bytes([width]) * count)
-        if not isinstance(keys, Sequence) or set(map(type, keys)) - {bytes}:
+        if not isinstance(keys, Sequence) or isinstance(keys, bytes):
             raise BadInput(f"keys must be a uint8 array or a list of bytes, not {keys!r:.80}")
+        if set(map(type, keys)) - {bytes}:
+            keys = [key_bytes(key) for key in keys]
         if wrong := set(map(len, keys)).difference(_LENGTHS):
             raise BadInput(f"a key has {wrong.pop()} bytes; every key must have 1 to {KEY_BYTES}")
         return cls(np.array(keys, f"S{KEY_BYTES}").view(np.uint8).data, bytes(map(len, keys)))

@@ -9,7 +9,6 @@ import fcntl
 import os
 import struct
 import threading
-import weakref
 from collections import Counter
 from typing import ClassVar
 
@@ -19,11 +18,16 @@ from .errors import Error
 DAEMON = 0
 
 
+def lease_byte(client: int, number: int) -> int:
+    """The byte that a worker holds to keep a hit that it was handed."""
+    return 2**62 + (client + number) % 2**61
+
+
 class Locks:
     """The lock file. Closing any descriptor of it drops all of a process's locks, so a process
-    opens it only once: use `Locks.of`."""
+    opens it once and never closes it: use `Locks.of`."""
 
-    _open: ClassVar["weakref.WeakValueDictionary[tuple[int, int], Locks]"]
+    _open: ClassVar[dict[tuple[int, int], "Locks"]]
     _guard: ClassVar[threading.RLock]  # reentrant: the garbage collector may end a lease
 
     def __init__(self, fd: int) -> None:
@@ -45,11 +49,7 @@ class Locks:
 
     @classmethod
     def _forget(cls) -> None:
-        cls._open, cls._guard = weakref.WeakValueDictionary(), threading.RLock()
-
-    def __del__(self) -> None:
-        if not self.inherited:  # or a forked child would drop the locks it has taken since
-            os.close(self._fd)
+        cls._open, cls._guard = {}, threading.RLock()
 
     @property
     def inherited(self) -> bool:
@@ -80,20 +80,20 @@ class Locks:
         query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
         return bool(_FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK)
 
-    def share(self, client: int) -> None:
-        """Keep a client alive in the daemon's eyes until the matching `unshare`."""
+    def share(self, byte: int) -> None:
+        """Hold a byte, beside any others who do, until the matching `unshare`."""
         with self._guard:
-            self._shares[client] += 1
-            if self._shares[client] == 1 and not self._lock(fcntl.LOCK_SH, client):
-                del self._shares[client]
-                raise Error("the pool is being destroyed, or the owner of this hit has died")
+            self._shares[byte] += 1
+            if self._shares[byte] == 1 and not self._lock(fcntl.LOCK_SH, byte):
+                del self._shares[byte]
+                raise Error("the pool is being destroyed, or this hit has just ended")
 
-    def unshare(self, client: int) -> None:
+    def unshare(self, byte: int) -> None:
         with self._guard:
-            self._shares[client] -= 1
-            if not self._shares[client] and not self.inherited:
-                del self._shares[client]
-                self.unlock(client)
+            self._shares[byte] -= 1
+            if not self._shares[byte] and not self.inherited:
+                del self._shares[byte]
+                self.unlock(byte)
 
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid

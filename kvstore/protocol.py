@@ -41,6 +41,7 @@ class Reply(Struct, Generic[T]):
     number: int
     body: T
     error: str | None = None
+    leased: bool = False  # the request took a lease, which has its number
 
 
 class Ping(Struct, tag="ping"):
@@ -73,7 +74,7 @@ class Write(Struct):
 
 
 class Reserve(Write, tag="reserve"):
-    pass
+    """Answered with `Reserved`, or with "again" while room is still being made."""
 
 
 class Reserved(Struct):

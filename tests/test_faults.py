@@ -1,9 +1,12 @@
 """The promises, with real processes that die, stall and lose messages."""
 
+import copy
+import gc
 import os
 import random
 import shutil
 import signal
+import threading
 import time
 
 import msgspec
@@ -11,10 +14,11 @@ import numpy as np
 import pytest
 import zmq
 
-from kvstore import BadInput, Cache, Client, Unavailable
+from kvstore import BadInput, Cache, Client, Error, Unavailable
 from kvstore import protocol as p
 from kvstore.directory import SOCKET
 from kvstore.server.service import REST_S
+from kvstore.transfer.cpu import CpuMover
 
 from .support import chain, content, eventually
 
@@ -187,15 +191,17 @@ input()""",
     eventually(lambda: small.status().leased_pages == 0)
 
 
-def test_a_worker_can_load_a_hit_whose_owner_has_died(small, engine):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_worker_can_load_a_hit_whose_owner_has_gone(small, engine, how):
     engine.store("a", 10)
     scheduler = child(
         small,
-        "hit = e.cache.match(chain('a', 10)); print('up'); print(hit.ticket().hex()); input()",
+        "with e.cache, e.cache.match(chain('a', 10)) as hit:\n"
+        "    print('up'); print(hit.ticket().hex()); input()",
     )
     ticket = bytes.fromhex(scheduler.stdout.readline())
     with engine.cache.client.redeem(ticket) as hit:
-        scheduler.kill()
+        scheduler.send_signal(how)
         scheduler.wait()
         assert small.status().leased_pages == 10 and engine.store("b", 16) == 6
         assert engine.verify("a", hit) == 10
@@ -206,8 +212,11 @@ def test_a_worker_can_load_a_hit_whose_owner_has_died(small, engine):
 
 def test_closing_one_client_leaves_the_others_in_its_process_alive(small, engine):
     engine.store("a", 4)
-    with engine.cache.match(chain("a", 4)):
+    with engine.cache.match(chain("a", 4)) as hit:
         Client(small.path).close()
+        with pytest.raises(BadInput, match="ticket"):
+            copy.deepcopy(hit)
+        gc.collect()
         assert small.status().leased_pages == 4
 
 
@@ -313,3 +322,65 @@ def test_attaching_and_closing_leaks_no_descriptor(small):
     for _ in range(20):
         cycle()
     eventually(lambda: len(os.listdir("/proc/self/fd")) <= before + 3)  # noqa: PTH208
+
+
+def test_interrupts_leave_no_lock_and_no_lease(small):
+    client = child(
+        small,
+        """e.store('a', 4); print('up')
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, (1 + turn) * 2e-6)
+        for _ in range(50):
+            with e.cache.match(chain('a', 4)): pass
+        time.sleep(0.01)
+    except KeyboardInterrupt: pass
+gc.collect(); print(e.load('a')); input()""",
+    )
+    assert client.stdout.readline() == "4\n"
+    eventually(lambda: small.status().leased_pages == 0)
+
+
+def test_a_signal_handler_can_close_a_cache_in_mid_request(small):
+    client = child(
+        small,
+        """signal.signal(signal.SIGTERM, lambda *_: (e.cache.close(), sys.exit(7))); print('up')
+while True: e.cache.lookup(chain('a', 4))""",
+    )
+    time.sleep(0.1)
+    client.terminate()
+    assert client.wait(20) == 7
+
+
+def test_a_thread_can_store_after_main_has_returned(small):
+    client = child(
+        small,
+        """def serve():
+    threading.main_thread().join(); print(e.store('a', 4), e.load('a'))
+threading.Thread(target=serve).start(); print('up')""",
+    )
+    assert client.stdout.readline() == "4 4\n"
+
+
+def test_layers_added_from_several_threads_all_arrive(engine):
+    for turn in range(100):
+        store = engine.begin(turn, 2, range(0))
+        threads = [threading.Thread(target=store.add, args=[range(i, i + 1)]) for i in (0, 1)]
+        for step in threading.Thread.start, threading.Thread.join:
+            for thread in threads:
+                step(thread)
+        assert store.wait() == engine.load(turn) == 2
+
+
+def test_a_store_whose_copy_failed_publishes_nothing(small, engine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuMover, "store", lambda *_: 1 / 0)
+        with pytest.raises(Error, match="the copy failed"):
+            engine.store("a", 2)
+        store = engine.begin("b", 2, range(1))
+        with pytest.raises(Error):
+            engine.store("c", 2)  # it runs after that first layer
+    store.add(range(1, 2))
+    assert store.wait() == engine.load("a") == engine.load("b") == 0
+    eventually(lambda: small.status().used_bytes == 0)

@@ -145,7 +145,7 @@ class LeafFirstLru(RuleBasedStateMachine):
         number, there = self.hits.pop(0)
         self.rig.pool.match([SMALL], Keys.pack(path_keys(there[-1])), self.rig.tick())
         self.visit(there[-1])
-        self.rig.pool.release(1, [number])
+        self.rig.pool.release(1, number)
 
     @rule()
     def restart(self):
@@ -205,7 +205,8 @@ class Exactness(RuleBasedStateMachine):
     @precondition(lambda self: self.stores)
     @rule()
     def abandon(self):
-        self.rig.pool.release(1, self.rig.pool.leases.of(1).keys() & {self.stores.pop(0)[0].number})
+        if (number := self.stores.pop(0)[0].number) in self.rig.pool.leases.of(1):
+            self.rig.pool.release(1, number)
 
     @rule(space=any_space, path=paths)
     def match(self, space, path):
@@ -216,7 +217,7 @@ class Exactness(RuleBasedStateMachine):
     @precondition(lambda self: self.hits)
     @rule()
     def release(self):
-        self.rig.pool.release(1, [self.hits.pop(0)[0]])
+        self.rig.pool.release(1, self.hits.pop(0)[0])
 
     @rule(namespace=st.sampled_from([None, "m", "other"]))
     def flush(self, namespace):

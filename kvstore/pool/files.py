@@ -28,6 +28,7 @@ from .index import RECORD
 
 PART_BYTES = 64 * 2**30
 MAX_PAGES = 2**30
+LEASE_ROOM = 4 * 2**20  # must stay free for lease files
 BYTES_A_PAGE = 128  # of metadata, in the records and in the daemon together
 
 
@@ -45,7 +46,9 @@ def create(
     max_pages = max_pages or default_max_pages(capacity)
     sizes = {ARENA: capacity, RECORDS: max_pages * RECORD.itemsize}
     remove(directory, keep=LOCK)
-    if (need := sum(sizes.values())) > (free := shutil.disk_usage(directory.path).free):
+    if (need := sum(sizes.values()) + LEASE_ROOM) > (
+        free := shutil.disk_usage(directory.path).free
+    ):
         raise BadInput(
             f"the pool needs {size_text(need)}, but the file system of {directory.path} has "
             f"{size_text(free)} free; lower --size, or enlarge it (in Docker, with --shm-size)"

@@ -1,6 +1,6 @@
 """What the daemon decides: which pages are hits, where new ones go, and who holds them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,12 +105,11 @@ class Pool:
         pages = self.index.find(self.spaces.ids(space), keys)
         self.index.visit(pages, not space.window, now)
         if reserved is not None:
-            self.release(client, [number])
+            self.release(client, number)
         return int(np.count_nonzero(pages[write.start : write.stop] >= 0))
 
-    def release(self, client: int, numbers: Collection[int]) -> None:
-        for number in numbers:
-            self.room.free(self.index.unpin(self.leases.remove(client, number)))
+    def release(self, client: int, number: int) -> None:
+        self.room.free(self.index.unpin(self.leases.remove(client, number)))
 
     def writing(self, client: int, number: int) -> bool:
         """Whether a lease holds room that is not a published page."""

@@ -1,13 +1,14 @@
 """Answers messages from the pool, and ends the leases of clients that have died."""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
 
 from .. import protocol as p
 from ..errors import Error
-from ..locks import DAEMON, Locks
+from ..locks import DAEMON, Locks, lease_byte
 from ..pool.pool import LeaseId, Pool
 
 REST_S = 2.0  # a dead client's GPU may go on writing for a moment
@@ -36,7 +37,8 @@ class Service:
             body = self._answer(request.body, (request.client, request.number), now)
         except (Error, OSError) as error:
             return p.encode(p.Reply(request.number, None, str(error)))
-        return p.encode(p.Reply(request.number, body))
+        leased = request.number in self._pool.leases.of(request.client)
+        return p.encode(p.Reply(request.number, body, leased=leased))
 
     def _admit(self, request: p.Request[p.Body | None], now: float) -> bool:
         """End the leases that the client has let go. False for a request that was overtaken."""
@@ -50,8 +52,15 @@ class Service:
         elif request.number <= self._latest[client]:
             return False
         self._latest[client] = request.number
-        self._pool.release(client, self._pool.leases.of(client).keys() - request.held)
+        self._release(client, self._pool.leases.of(client).keys() - request.held)
         return True
+
+    def _release(self, client: int, numbers: Collection[int]) -> None:
+        """End leases, except any that a worker was handed and still holds."""
+        for number in numbers:
+            if self._locks.seize(byte := lease_byte(client, number)):
+                self._pool.release(client, number)
+                self._locks.unlock(byte)
 
     def _answer(self, body: p.Body, lease: LeaseId, now: float) -> object:
         pool, client = self._pool, lease[0]
@@ -63,7 +72,9 @@ class Service:
             case p.Reserve():
                 pool.header.check_fits(body.space)
                 room = pool.reserve(body.space, body.keys, range(body.start, body.stop), now, lease)
-                return room and p.Reserved(room.positions.data, room.offsets.data, *room[2:])
+                if room is None:
+                    return "again"
+                return p.Reserved(room.positions.data, room.offsets.data, *room[2:])
             case p.Commit():
                 write = range(body.start, body.stop)
                 return pool.commit(body.space, body.keys, write, now, (client, body.reservation))
@@ -88,14 +99,12 @@ class Service:
     def reap(self, now: float) -> None:
         """End dead clients' leases: hits at once, reservations after a rest."""
         for client in list(self._latest):
-            # Holding the lock keeps a worker from taking over a hit while it is ended.
-            if not self._locks.seize(client):
+            if self._locks.held(client):
                 continue
             rested = now - self._died.setdefault(client, now) >= REST_S
             held = self._pool.leases.of(client)
             ended = [n for n in held if rested or not self._pool.writing(client, n)]
-            self._pool.release(client, ended)
-            self._locks.unlock(client)
+            self._release(client, ended)
             if not held:
                 del self._latest[client], self._died[client]
 

@@ -28,3 +28,6 @@ class Arena:
         with cls.guard:
             arena = _mapped[key] = _mapped.get(key) or cls(directory, header)
         return arena
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Arena, "guard", threading.Lock()))

@@ -1,5 +1,6 @@
 """`Cache`: one group of layers, attached to a pool."""
 
+from operator import index
 from typing import Any, Self
 
 import msgspec
@@ -9,7 +10,7 @@ from ..client import TIMEOUT_S, Client
 from ..directory import DEFAULT_POOL, PathLike
 from ..errors import BadInput
 from ..hit import Hit
-from ..keys import Keys, KeysLike, integers, on_host
+from ..keys import Keys, KeysLike, integers, key_bytes
 from ..protocol import Write
 from ..space import Space
 from .arena import Arena
@@ -42,7 +43,9 @@ class Cache:
         timeout: float = TIMEOUT_S,
     ) -> None:
         layout = Layout(layers, shard)
-        self.space = Space(namespace, layout.digest, layout.page_bytes, page_size, window)
+        self.space = Space(
+            namespace, layout.digest, layout.page_bytes, index(page_size), index(window)
+        )
         self._spaces = {self.space}
         self.client = Client(pool, timeout)
         try:
@@ -110,10 +113,7 @@ class Cache:
         rank, ranks = split
         if not 0 <= rank < ranks:
             raise BadInput(f"split must be (rank, ranks) with 0 <= rank < ranks, not {split}")
-        if parent is None or isinstance(parent, bytes):
-            head = Keys.pack([] if parent is None else [parent])
-        else:
-            head = Keys.pack(on_host(parent, "the parent's bytes")[None])
+        head = Keys.pack([] if parent is None else [key_bytes(parent)])
         start, stop = (int(len(packed) * r // ranks) for r in (rank, rank + 1))
         write = Write(self.space, head + packed, len(head) + start, len(head) + stop)
         return Store(
@@ -123,8 +123,10 @@ class Cache:
     def close(self) -> None:
         """Wait for loads and stores, release this cache's hits, and detach."""
         copier, self._copier = self._copier, None
-        if copier and not self.client.connection.locks.inherited:
-            copier.close()
+        try:
+            if copier and not self.client.connection.locks.inherited:
+                copier.close()
+        finally:
             self.client.close()
 
     def __enter__(self) -> Self:

@@ -50,8 +50,8 @@ class GpuMover:
         groups = layer_groups(layers, len(slots) * layout.page_bytes // len(layout.layers))
         events = self._copy(self._gather, stream, offsets, slots, groups, ready)
 
-        def wait_layer(layer: int) -> None:
-            events[layer - layers.start].wait(torch.cuda.current_stream(self._device))
+        def wait_layer(layer: int, device: torch.device = self._device) -> None:
+            events[layer - layers.start].wait(torch.cuda.current_stream(device))
 
         return Loading(lambda: self._sleep_until(events[-1]), wait_layer)
 

@@ -7,6 +7,7 @@ boundary and in the order that its bytes have in memory, less any gaps.
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from math import gcd, prod
+from operator import index
 from typing import Any, NamedTuple
 
 import msgspec
@@ -79,9 +80,10 @@ class Layout:
         )
         identity = [(str(name), [p.identity for p in layer]) for name, layer in by_layer.items()]
         try:
-            self.digest = sha256(msgspec.json.encode([shard, identity], order="sorted")).hexdigest()
+            text = msgspec.json.encode([shard, identity], order="sorted", enc_hook=index)
         except TypeError:
             raise BadInput(f"shard must be a number, text or a tuple of them: {shard!r}") from None
+        self.digest = sha256(text).hexdigest()
 
 
 def _piece(buffer: Any, layer: object) -> Piece:

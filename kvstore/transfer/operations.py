@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,13 +33,15 @@ class Queue:
 
     def submit(self, slots: Ints, job: Callable[[], None], quick: bool = False) -> Future[None]:
         with self._guard:
-            if quick and not self._pending:
-                job()
-                return _DONE
-            number = self._last[slots] = next(self._numbers)
-            future = self._pending[number] = self._thread.submit(job)
-        future.add_done_callback(lambda _: self._pending.pop(number))
-        return future
+            if not quick or self._pending:
+                number = self._last[slots] = next(self._numbers)
+                with suppress(RuntimeError):  # Python stops its thread pools when main returns
+                    future = self._pending[number] = self._thread.submit(job)
+                    future.add_done_callback(lambda _: self._pending.pop(number))
+                    return future
+                wait([*self._pending.values()])
+            job()
+            return _DONE
 
     def last(self, slots: Ints) -> list[Future[None]]:
         """The job, if any, after which none that is queued now uses these slots."""
@@ -133,7 +137,7 @@ class Store:
         self._slots, self._parent = slots, parent
         self._left = set(copier.layout.layers)
         self._room: Reservation | None = None
-        self._future = _DONE
+        self._guard, self._future, self._asked = threading.Lock(), _DONE, False
         self._stored = self.copied = 0
         self.parent_gone = False
         self.add(layers)
@@ -141,43 +145,44 @@ class Store:
     def add(self, layers: range) -> None:
         """Copy more layers, after the caller's work so far. The last ones publish the pages."""
         self._client.connection.check()
-        layers = self._copier.layers(layers)
-        if not self._left.issuperset(layers):
-            raise BadInput(f"layer {min(set(layers) - self._left)} was given to this store before")
-        if not layers:
-            return
-        self._left.difference_update(layers)
-        after, loads = self._copier.mover.mark(), self._copier.loads.last(self._slots)
-        last, before = not self._left, self._future
-        self._future = self._copier.stores.submit(
-            self._slots, lambda: self._run(before, loads, after, layers, last)
-        )
+        copier, layers = self._copier, self._copier.layers(layers)
+        with self._guard:
+            if not self._left.issuperset(layers):
+                raise BadInput(
+                    f"layer {min({*layers} - self._left)} was added to this store before"
+                )
+            if layers:
+                earlier = copier.loads.last(self._slots)
+                last = len(layers) == len(self._left)
+                job = partial(self._run, earlier, copier.mover.mark(), layers, last)
+                self._future = copier.stores.submit(self._slots, job)
+                self._left.difference_update(layers)
 
-    def _run(
-        self, before: Future[None], loads: list[Future[None]], after: Any, layers: range, last: bool
-    ) -> None:
+    def _run(self, earlier: list[Future[None]], after: Any, layers: range, last: bool) -> None:
         write = self._write
-        before.result()  # pages that lack a layer must never be published
-        if before is _DONE:
-            self._room = self._client.reserve(write)
-        if (room := self._room) is None:
+        if not self._asked:
+            self._asked, self._room = True, self._client.reserve(write)
+        room, self._room = self._room, None  # after a failure, no later layer can publish it
+        if room is None:
             return
-        count = len(room.offsets)
-        try:
-            if count:
-                for load in loads:
-                    load.result()
+        if room.lease and len(room.offsets):
+            done = room.lease.use()
+            try:
+                for job in earlier:
+                    job.result()
                 slots = self._slots[room.positions - write.start]
                 self._copier.mover.store(room.offsets, slots, layers, after)
-        except BaseException:
-            room.lease.release()
-            raise
-        if last:
-            had = write.stop - write.start - room.missing
-            self._stored = self._client.commit(write, room.lease) if count else had
-            self.copied, self.parent_gone = count, self._parent and room.first_gone
-            room.lease.release()
-            self._room = None
+            except BaseException:
+                room.lease.release()
+                raise
+            finally:
+                done()
+        if not last:
+            self._room = room
+            return
+        had = write.stop - write.start - room.missing
+        self._stored = self._client.commit(write, room.lease) if room.lease else had
+        self.copied, self.parent_gone = len(room.offsets), self._parent and room.first_gone
 
     def done(self) -> bool:
         return not self._left and self._future.done()
