@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from triton.testing import do_bench
 
 from kvstore.replay.daemon import temporary_pool
 
@@ -23,6 +24,15 @@ CASES += [(name, SHORT, None) for name in ("MLA", "DSA", "GQA")]
 CASES += [(name, LONG, None) for name in ("4-byte aligned", "unaligned")]
 
 
+def ceilings(memory: torch.Tensor) -> Iterator[Row]:
+    """The two rates that the replayer's profiles start from."""
+    matrix, halves = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), memory.chunk(2)
+    ms = do_bench(lambda: matrix @ matrix, return_mode="median")
+    yield Row("bf16 matrix product, TFLOP/s", torch.cuda.get_device_name(), 2 * 8192**3 / ms / 1e9)
+    ms = do_bench(lambda: halves[0].copy_(halves[1]), return_mode="median")
+    yield Row("copy within the GPU, TB/s", "read and written", memory.nbytes / ms / 1e9)
+
+
 def run() -> Iterator[Row]:
     if not torch.cuda.is_available():
         return
@@ -35,6 +45,7 @@ def run() -> Iterator[Row]:
         to, source = (device, host) if load else (host, device)
         to[:size].copy_(source[:size])
 
+    yield from ceilings(device)
     with temporary_pool(capacity) as pool:
         for name, tokens, least in CASES:
             page_size, depth, pieces = SHAPES[name]

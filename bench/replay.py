@@ -6,6 +6,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
 
 from .common import Row
 
@@ -15,12 +18,16 @@ ROOMY = ["--hbm-tokens", "8000000"]  # a less crowded engine serves more request
 def replay(name: str, *options: str) -> Iterator[Row]:
     command = [sys.executable, "-m", "kvstore", "replay", "--json", "--concurrency=64", *options]
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        peak = 0
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children())))
+            time.sleep(0.05)
         runs = json.load(process.stdout)["runs"]
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss
     detail = " + ".join(f"{entry['requests']:,}" for entry in runs) + " requests"
     yield Row(f"{name}: seconds", detail, time.perf_counter() - began, most=30)
-    yield Row(f"{name}: peak GiB", "", peak / 2**20, most=2)
+    yield Row(f"{name}: peak GiB", "with its daemon", peak / 2**30, most=2)
 
 
 def run() -> Iterator[Row]:

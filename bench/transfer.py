@@ -9,7 +9,7 @@ from kvstore import Cache
 
 from .common import Row, medians, new_keys, seconds
 
-ROUNDS = 6
+ROUNDS = 8
 
 
 def round_trip(
