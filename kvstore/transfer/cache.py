@@ -87,9 +87,11 @@ class Cache:
             raise BadInput("this hit is from another space: namespace, layers or shard differ")
         offsets = hit.offsets[self.space if self.space in ours else ours.pop()]
         slots = _slots(slots, len(offsets), "pages in the hit", copier.layout)
-        ordered = np.sort(slots)
-        if (twice := ordered[1:][ordered[1:] == ordered[:-1]]).size:
-            raise BadInput(f"slot {twice[0]} is given twice; each page needs a slot of its own")
+        taken = np.zeros(copier.layout.slots, bool)
+        taken[slots] = True
+        if np.count_nonzero(taken) < len(slots):
+            twice = np.bincount(slots).argmax()
+            raise BadInput(f"slot {twice} is given twice; each page needs a slot of its own")
         layers = copier.layers(layers)
         return Load(copier, offsets, slots, layers, hit.lease.use() if hit.lease else lambda: None)
 

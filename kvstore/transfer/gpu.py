@@ -36,10 +36,8 @@ class GpuMover:
                 gather.build(self._pieces, layout.dims, layout.alignment, load)
                 for load in (True, False)
             )
-            for stream in (
-                self._loads,
-                self._stores,
-            ):  # so that no request asks the driver for memory
+            # Fill torch's caching allocators, so that a request need not ask the driver for memory.
+            for stream in self._loads, self._stores:
                 with torch.cuda.stream(stream):
                     for bits in range(min(layout.slots, 2**17).bit_length() + 1):
                         self._upload(*np.zeros((2, 1 << bits), np.int64))
@@ -73,15 +71,13 @@ class GpuMover:
     ) -> list[Any]:
         """Launch each group of layers. Returns an event for each layer, already recorded."""
         events: list[Any] = []
-        rows, handle = self._layout.rows, stream.cuda_stream
+        rows, count, handle = self._layout.rows, len(slots), stream.cuda_stream
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
             pages = self._upload(offsets, slots)
             stream.wait_event(after)
             try:
                 for group in groups:
-                    kernel(
-                        pages.data_ptr(), len(slots), rows[group.start], rows[group.stop], handle
-                    )
+                    kernel(pages.data_ptr(), count, rows[group.start], rows[group.stop], handle)
                     events += [stream.record_event(torch.cuda.Event(blocking=True))] * len(group)
             except BaseException:
                 stream.synchronize()  # the caller is about to give up the lease
