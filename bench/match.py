@@ -34,7 +34,7 @@ def run() -> Iterator[Row]:
             for keys in sessions:
                 parent = keys[at - 1] if at else None
                 cache.store(keys[at : at + TURN], range(TURN), parent=parent).wait()
-        address = f"ipc://{pool}-bare"
+        address = f"ipc://{pool}/bare"
         echo = multiprocessing.get_context("spawn").Process(target=answer, args=[address])
         echo.start()
         socket.connect(address)

@@ -8,7 +8,6 @@ from rich.table import Table
 
 from . import options
 from .client import Client
-from .directory import Directory
 from .pool import files
 from .replay.cli import replay, traces
 from .sizes import size_text
@@ -58,5 +57,5 @@ def flush(pool: str, namespace: str | None) -> None:
 @options.pool_option
 def destroy(pool: str) -> None:
     """Free a stopped pool's memory. Only the pool's own files are removed."""
-    files.destroy(Directory(pool))
+    files.destroy(pool)
     click.echo(f"freed the pool at {pool}")

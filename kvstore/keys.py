@@ -27,7 +27,7 @@ def on_host(values: Any, what: str) -> NDArray[Any]:
 def integers(values: Any, what: str) -> NDArray[np.int64]:
     """A copy of a flat list, array or tensor of integers."""
     if isinstance(values, range):
-        return np.arange(values.start, values.stop, values.step, np.int64)
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     array = on_host(values, what)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise BadInput(f"{what} must be a flat list of integers, not {array.dtype}{array.shape}")

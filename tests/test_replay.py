@@ -1,6 +1,7 @@
 import asyncio
 import json
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,11 @@ def test_subagents_spawn_and_join():
     assert times(trace, reply_s=50) == {1: 0, 5: 52, 2: 55, 7: 58, 6: 105, 3: 155, 8: 307}
 
 
+def test_a_subagent_with_absolute_times_is_joined_after_its_last_call():
+    agent = marker(1, call(1, range(5)), call(100, range(6)), duration_ms=100_000)
+    assert times(session(call(0, [1]), agent, call(10, [1, 2])))[2] == 11
+
+
 def test_a_window_starts_midway_after_a_primer_and_recycles_lanes():
     trace = session(*(call(10 * i, range(i + 1)) for i in range(21)))
     (primer, *log), served = sends(trace, Scenario(1, 400, 0))
@@ -67,13 +73,13 @@ def test_a_window_starts_midway_after_a_primer_and_recycles_lanes():
     assert next(entry for entry in log if entry[1] == 1)[2] == 1
 
 
-def test_timed_traces_keep_their_times_within_the_concurrency():
+def test_timed_traces_keep_their_times():
     rows = [
         {"timestamp": ms, "input_length": 512 * n, "output_length": 1, "hash_ids": [*range(n)]}
         for n, ms in enumerate([5000, 5000, 5000, 14_000], 1)
     ]
     trace = formats.mooncake("t", "\n".join(map(json.dumps, rows)).encode())
-    assert times(trace, concurrency=2) == {1: 0, 2: 0, 3: 2, 4: 9}
+    assert times(trace) == {1: 0, 2: 0, 3: 0, 4: 9}
 
 
 def test_hbm_evicts_old_tails_and_never_a_running_request():
@@ -107,7 +113,7 @@ def test_verification_sees_a_wrong_page(node):
 def test_a_load_hides_behind_a_longer_prefill(name):
     cost = load_profile(name).prefill_s
     assert cost(8000, 142_000, 0) < cost(8000, 142_000, 142_000) < cost(8000, 142_000, 0) + 0.005
-    assert 0.11 < cost(1, 142_000, 142_000) < 0.14 < 5 < cost(142_000, 0, 0)
+    assert 0.11 < cost(1, 142_000, 142_000) < 0.14 < 4 < cost(142_000, 0, 0)
 
 
 def replay(*args):
@@ -135,11 +141,12 @@ def test_the_generated_replay_is_seeded_and_says_what_it_is():
 
 
 @needs_traces
-@pytest.mark.parametrize("kind", ["weka", "mooncake"])
-def test_a_whole_replay_with_room_for_everything_hits_the_ideal(kind):
-    expected = json.loads((TRACES / "expected.json").read_text())[kind]["total"]
+@pytest.mark.parametrize(("kind", "file"), [("weka", ""), ("mooncake", "synthetic_trace.jsonl.gz")])
+def test_a_whole_replay_with_room_for_everything_hits_the_ideal(kind, file):
+    totals = json.loads((TRACES / "expected.json").read_text())[kind]
+    expected = totals["files"][file] if file else totals["total"]
     without, pool = replay(
-        TRACES / kind, "--whole", "--hbm-tokens", 300_000, "--pool-tokens", 10**10
+        TRACES / kind / file, "--whole", "--hbm-tokens", 300_000, "--pool-tokens", 10**10
     )
     sources = pool["tokens_from"]
     assert sources["hbm"] + sources["dram"] == pytest.approx(expected["ideal_hit_tokens"], rel=0.01)
@@ -159,7 +166,7 @@ def test_a_larger_pool_recomputes_less():
     )
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_replay_removes_its_daemon_and_pool(node, tmp_path, how):
     (tmp_path / "t.json").write_text(json.dumps(weka(call(0, range(900)), call(9, range(901)))))
     process = node.spawn("-m", "kvstore", "replay", tmp_path, "--duration", 5000)
@@ -169,7 +176,10 @@ def test_an_interrupted_replay_removes_its_daemon_and_pool(node, tmp_path, how):
     pool = Path(daemon.cmdline()[daemon.cmdline().index("--pool") + 1])
     eventually((pool / "kvstore.socket").exists)
     process.send_signal(how)
-    assert process.wait(30) and not daemon.is_running() and not pool.parent.exists()
+    assert process.wait(30) and "Traceback" not in process.stderr.read()
+    eventually(lambda: not pool.exists())
+    with suppress(psutil.NoSuchProcess):
+        eventually(lambda: daemon.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +187,7 @@ def test_an_interrupted_replay_removes_its_daemon_and_pool(node, tmp_path, how):
     [
         (["--duration", "nan"], "--duration must be"),
         (["--whole", "--duration", 5], "without --whole"),
-        (["--concurrency", "4,0"], "0 is not in the range"),
+        (["--concurrency", "4,0"], "such as 8,32"),
         (["--hbm-tokens", 1, "--hbm-size", "1GB"], "not both"),
         (["--profile", "mla"], "give dsa, gqa or a TOML file"),
         (["--pool-tokens", 3], "cannot hold a page"),

@@ -76,7 +76,7 @@ def test_files_with_one_name_both_count(tmp_path):
         (SESSION[:10], "cut short at line 2"),
         (LINES[:-9], "line 3: .*truncated"),
         (gzip.compress(SESSION.encode())[:-20], r"cut short or damaged after \d+"),
-        ("", "cut short"),
+        ("", "it is empty"),
         (SESSION.replace('"in": 128', '"in": -1'), r"requests\[0\].in"),
         (SESSION.replace('"in": 128', '"in": 640'), "2 hash_ids for 640 tokens"),
         (SESSION.replace('"out"', '"of"'), "needs `in`, `out`"),

@@ -18,6 +18,7 @@ from ..directory import (
     SPACES,
     Directory,
     Header,
+    PathLike,
     lease_name,
 )
 from ..errors import BadInput, Error
@@ -96,10 +97,11 @@ def remove(directory: Directory, keep: str | None = None) -> None:
             directory.file(name).unlink(missing_ok=True)
 
 
-def destroy(directory: Directory) -> None:
+def destroy(path: PathLike) -> None:
     """Free a pool that no one uses, and its directory if nothing else is in it."""
-    if not any(directory.file(name).exists() for name in FILES):
-        raise Error(f"there is no pool at {directory.path}; nothing was removed")
+    if not any(Path(path, name).exists() for name in FILES):
+        raise Error(f"there is no pool at {path}; nothing was removed")
+    directory = Directory(path)
     locks = Locks.of(directory, create=True)
     if not locks.seize_all():
         who = "its daemon is running" if locks.held(DAEMON) else "a client is still attached"

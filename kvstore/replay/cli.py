@@ -2,14 +2,13 @@
 
 import json
 import signal
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, SpinnerColumn
 
 from .. import options
 from ..errors import Error
@@ -25,8 +24,8 @@ PATHS = click.Path(exists=True, path_type=Path)
 
 
 def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
+    console, columns = Console(stderr=True), (SpinnerColumn(), *Progress.get_default_columns())
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _read(paths: tuple[Path, ...]) -> Iterator[Trace]:
@@ -35,7 +34,10 @@ def _read(paths: tuple[Path, ...]) -> Iterator[Trace]:
 
 
 def _levels(text: str) -> list[int]:
-    return list(dict.fromkeys(click.IntRange(1, 4096)(level) for level in text.split(",")))
+    levels = [int(level) if level.strip().isdecimal() else 0 for level in text.split(",")]
+    if not 1 <= min(levels) <= max(levels) <= 4096:
+        raise ValueError(f"{text!r} is not a list of numbers from 1 to 4096, such as 8,32")
+    return list(dict.fromkeys(levels))
 
 
 @click.command(cls=options.Command)
@@ -89,13 +91,14 @@ def replay(paths: tuple[Path, ...], whole: bool, seed: int, as_json: bool, **giv
         )
     workload = list(_read(paths)) if paths else synthetic.generate(seed)
 
-    for number in signal.SIGTERM, signal.SIGHUP:  # unwind, so that the daemon and its pool go too
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    for number in signal.SIGTERM, signal.SIGHUP:  # unwind as on Ctrl-C, so that the pool goes too
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     runs = []
     with _progress() as progress:
         for concurrency in given["concurrency"]:
             scenario = Scenario(concurrency, duration, seed)
-            for pages in None, pool_pages(workload, scenario, pool_tokens):
+            for pages in None, pool_pages(workload, scenario, profile, pool_tokens):
                 label = f"concurrency {concurrency}, {'pool' if pages else 'no pool'}"
                 task = progress.add_task(label, total=1)
 
@@ -118,7 +121,7 @@ def replay(paths: tuple[Path, ...], whole: bool, seed: int, as_json: bool, **giv
         click.echo(json.dumps({"format": 1, **result}))
     else:
         click.echo(
-            f"{len(workload)} {'traces' if paths else 'generated sessions'}, "
+            f"{'Traces' if paths else 'Generated sessions'}: {len(workload)}, "
             f"{f'a window of {duration:,g} s' if duration else 'each played whole'}\n"
             f"Modelled engine: {profile.name}\n"
             f"HBM holds {hbm_tokens:,} tokens, "

@@ -1,28 +1,34 @@
 """A real daemon for the length of one run."""
 
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..directory import DEFAULT_POOL
+from ..directory import DEFAULT_POOL, Directory
 from ..errors import Error
+from ..pool import files
+from ..server.cli import main
 
 
 @contextmanager
 def daemon(pool: str, size: int, max_pages: int | None) -> Iterator["subprocess.Popen[str]"]:
     """Runs kvstore-server, and kills it at the end."""
-    command = [sys.executable, "-P", "-m", "kvstore.server", "--pool", pool, "--size", str(size)]
+    command = [sys.executable, "-m", __name__, "--pool", pool, "--size", str(size)]
     command += ["--max-pages", str(max_pages)] if max_pages else []
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
+    pipe, home = subprocess.PIPE, Path(__file__).parents[2]  # where -m finds this same kvstore
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, cwd=home
+    ) as process:
         try:
-            assert process.stdout
+            assert process.stdout and process.stderr
             if "ready" not in process.stdout.readline():
-                cause = process.communicate()[1].strip().removeprefix("Error: ")
-                raise Error(f"kvstore-server did not start: {cause}")
+                cause = process.stderr.read().rpartition("Error: ")[2].strip()
+                raise Error(f"the scaled-down pool did not start; lower --pool-size ({cause})")
             yield process
         finally:
             process.kill()
@@ -31,9 +37,21 @@ def daemon(pool: str, size: int, max_pages: int | None) -> Iterator["subprocess.
 @contextmanager
 def temporary_pool(size: int, max_pages: int | None = None) -> Iterator[str]:
     """The path of a served pool, which is removed at the end."""
-    with tempfile.TemporaryDirectory(
-        prefix="kvstore-run-", dir=Path(DEFAULT_POOL).parent
-    ) as folder:
-        pool = f"{folder}/pool"
-        with daemon(pool, size, max_pages):
-            yield pool
+    folder = tempfile.TemporaryDirectory(prefix="kvstore-run-", dir=Path(DEFAULT_POOL).parent)
+    with folder as pool, daemon(pool, size, max_pages):
+        yield pool
+
+
+def _die_with_parent(pool: str) -> None:
+    """Standard input ends if the parent is killed before it can clean up."""
+    try:
+        os.read(0, 1)
+        files.remove(Directory(pool))
+        Path(pool).rmdir()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_die_with_parent, args=[sys.argv[2]], daemon=True).start()
+    main()

@@ -7,7 +7,7 @@ from .. import Cache
 from ..errors import Error
 from .hbm import Ids
 
-LAYERS, WORDS = 2, 8  # a page is two layers of eight 64-bit words
+LAYERS, WORDS = 2, 4  # a page is two layers of four 64-bit words
 PAGE_BYTES = LAYERS * WORDS * 8
 _SALTS = np.random.default_rng(0).integers(2**64, size=(LAYERS, WORDS), dtype=np.uint64) | 1
 

@@ -79,7 +79,7 @@ def weka(name: str, data: bytes) -> Trace:
             for call in entry.requests:
                 previous = add(call, start if relative else 0, previous, len(ends) + 1)
                 finish = max(finish, previous.start + previous.duration)
-            ends.append((len(main), entry.t if timed else finish, requests[-1]))
+            ends.append((len(main), entry.t if timed and relative else finish, requests[-1]))
     starts = list(accumulate((request.start for request in main), max))
     for later, end, last_call in ends:
         if (joiner := bisect_left(starts, end, lo=later)) < len(main):

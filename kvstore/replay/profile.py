@@ -26,7 +26,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     link_bytes_per_s: Positive
     step_s: Positive
     flops_per_s: Positive
-    flops_per_token: Amount
+    flops_per_token: Positive
     flops_per_pair: Amount
     hbm_bytes_per_s: Positive
     decode_weight_bytes: Amount

@@ -70,6 +70,8 @@ def _bytes(path: Path) -> bytes:
 
 def _parse(name: str, data: bytes, named: bool) -> Trace | None:
     """None for other JSON that was only found in a folder."""
+    if not data or data.isspace():
+        raise ValueError("it is empty")
     mark = MARK.search(data)
     if mark and mark[1] == b"input_length":
         return formats.mooncake(name, data)

@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any
 
 from ..errors import BadInput
+from ..sizes import size_text
 from .clock import VirtualLoop
 from .daemon import temporary_pool
 from .dram import PAGE_BYTES, Dram
@@ -20,14 +21,19 @@ def page_size_of(traces: list[Trace]) -> int:
     return gcd(*(trace.block_size for trace in traces))
 
 
-def pool_pages(traces: list[Trace], scenario: Scenario, pool_tokens: int) -> int:
-    """The pages that the daemon needs: a whole replay cannot store more than its traces have."""
+def pool_pages(traces: list[Trace], scenario: Scenario, profile: Profile, pool_tokens: int) -> int:
+    """The pool's pages, or fewer if the run could never store that many."""
     page_size = page_size_of(traces)
     if pool_tokens < page_size:
-        raise BadInput(f"a pool of {pool_tokens} tokens cannot hold a page of {page_size}")
-    if scenario.duration is None:
-        pool_tokens = min(pool_tokens, sum(t.block_count * t.block_size for t in traces))
-    return max(1, pool_tokens // page_size)
+        least = size_text(page_size * profile.pool_bytes_per_token)
+        raise BadInput(f"the pool cannot hold a page of {page_size} tokens, which takes {least}")
+    tokens = {trace: trace.block_count * trace.block_size for trace in traces}
+    most: float = sum(tokens.values())
+    if scenario.duration is not None:  # what the window can prefill, and the plays at its two ends
+        longest = max((tokens[trace] for trace in traces if not trace.timed), default=0)
+        most += 2 * scenario.concurrency * longest
+        most += scenario.duration * profile.flops_per_s / profile.flops_per_token
+    return max(1, int(min(pool_tokens, most)) // page_size)
 
 
 def run(

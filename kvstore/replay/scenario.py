@@ -55,10 +55,9 @@ class Player:
         await asyncio.gather(*(self._prime(play, at) for play, at, _ in lanes))
         self._opened = self._now()
         self._closes = self._opened + (self._scenario.duration or np.inf)
-        room = asyncio.Semaphore(self._scenario.concurrency)
         await asyncio.gather(
             *(self._lane(*lane) for lane in lanes),
-            *(self._arrivals(self._new(trace), room) for trace in traces if trace.timed),
+            *(self._arrivals(self._new(trace)) for trace in traces if trace.timed),
         )
         return self._served
 
@@ -119,18 +118,15 @@ class Player:
                 replies[request] = asyncio.create_task(follow(request))
         await asyncio.gather(*replies.values())
 
-    async def _arrivals(self, play: Play, room: asyncio.Semaphore) -> None:
-        """Send each request at its recorded time, or later if `concurrency` are in flight."""
+    async def _arrivals(self, play: Play) -> None:
+        """Send each request at its recorded time, however many are in flight."""
         requests = sorted(play.trace.requests, key=lambda request: request.start)
         async with asyncio.TaskGroup() as sent:
             for request in requests:
                 due = self._opened + request.start - requests[0].start
                 if not await self._pause(max(0, due - self._now())):
                     break
-                await room.acquire()
-                sent.create_task(self._send(play, request)).add_done_callback(
-                    lambda _: room.release()
-                )
+                sent.create_task(self._send(play, request))
 
     async def _pause(self, seconds: float) -> bool:
         """False, at once, if the window closes first."""

@@ -37,7 +37,7 @@ class Daemon:
                 files.create(directory, size, max_pages)
             except BaseException:
                 with suppress(Error):
-                    files.destroy(directory)
+                    files.destroy(path)
                 raise
         header = directory.header()
         for option, asked, has in (
