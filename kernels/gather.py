@@ -19,7 +19,7 @@ BLOCK = 8192  # 16-byte units that a program has in flight
 PROGRAMS = 4  # enough to fill the link; more would take multiprocessors from the model
 NARROW_PROGRAMS = 32  # unaligned pieces keep fewer bytes in flight
 
-Launch = Callable[[int, int, int, int, int], None]
+Launch = Callable[[torch.Tensor, int, int, int], None]
 
 
 @triton.jit
@@ -112,9 +112,8 @@ def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Launch
     grid = (PROGRAMS if fixed["WORD"] == 16 else NARROW_PROGRAMS, 1, 1)
     warps = THREADS // triton.runtime.driver.active.get_current_target().warp_size
     run = move[grid](pieces, pieces, 0, 0, 0, **fixed, num_warps=warps)[grid]
-    table, rest = pieces.data_ptr(), tuple(fixed.values())
 
-    def launch(pages: int, n: int, first: int, last: int, stream: int) -> None:
-        run(table, pages, n, first, last, *rest, stream=stream)
+    def launch(pages: torch.Tensor, first: int, last: int, stream: int) -> None:
+        run(pieces, pages, pages.shape[1], first, last, *fixed.values(), stream=stream)
 
     return launch
