@@ -16,10 +16,11 @@ if __package__ != "kvstore.kernels":
 
 THREADS = 1024  # the most in one program, on both vendors
 BLOCK = 8192  # 16-byte units that a program has in flight
-PROGRAMS = 4  # enough to fill the link; more would take multiprocessors from the model
+# Just enough to fill the link: more would take multiprocessors from the model.
+LOAD_PROGRAMS, STORE_PROGRAMS = 4, 6
 NARROW_PROGRAMS = 32  # unaligned pieces keep fewer bytes in flight
 
-Launch = Callable[[torch.Tensor, int, int, int], None]
+Launch = Callable[[int, int, int, int, int], None]
 
 
 @triton.jit
@@ -109,11 +110,13 @@ def constants(dims: int, alignment: int, load: bool) -> dict[str, Any]:
 def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Launch:
     """Compile now. The result launches that binary directly, so it can never compile again."""
     fixed = constants(dims, alignment, load)
-    grid = (PROGRAMS if fixed["WORD"] == 16 else NARROW_PROGRAMS, 1, 1)
+    programs = LOAD_PROGRAMS if load else STORE_PROGRAMS
+    grid = (programs if fixed["WORD"] == 16 else NARROW_PROGRAMS, 1, 1)
     warps = THREADS // triton.runtime.driver.active.get_current_target().warp_size
     run = move[grid](pieces, pieces, 0, 0, 0, **fixed, num_warps=warps)[grid]
+    table, rest = pieces.data_ptr(), tuple(fixed.values())
 
-    def launch(pages: torch.Tensor, first: int, last: int, stream: int) -> None:
-        run(pieces, pages, pages.shape[1], first, last, *fixed.values(), stream=stream)
+    def launch(pages: int, n: int, first: int, last: int, stream: int) -> None:
+        run(table, pages, n, first, last, *rest, stream=stream)
 
     return launch

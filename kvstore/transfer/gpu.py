@@ -1,6 +1,6 @@
 """Copies for buffers on a GPU: the kernel reads and writes the arena itself, on side streams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,24 +45,11 @@ class GpuMover:
 
     def load(self, offsets: Ints, slots: Ints, layers: range) -> Loading:
         layout, stream, ready = self._layout, self._loads, self.mark()
-        events: list[Any] = []
-        with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            pages = self._upload(offsets, slots)
-            stream.wait_event(ready)
-            try:
-                for group in layer_groups(
-                    layers, len(slots) * layout.page_bytes // len(layout.layers)
-                ):
-                    self._launch(self._gather, pages, group, stream)
-                    event = torch.cuda.Event(blocking=group.stop == layers.stop)
-                    event.record(stream)
-                    events += [event] * len(group)
-            except BaseException:
-                stream.synchronize()  # the caller is about to give up the lease
-                raise
+        groups = layer_groups(layers, len(slots) * layout.page_bytes // len(layout.layers))
+        events = self._copy(self._gather, stream, offsets, slots, groups, ready)
 
-        def wait_layer(layer: int) -> None:
-            events[layer - layers.start].wait(torch.cuda.current_stream(self._device))
+        def wait_layer(layer: int, device: torch.device = self._device) -> None:
+            events[layer - layers.start].wait(torch.cuda.current_stream(device))
 
         return Loading(lambda: self._sleep_until(events[-1]), wait_layer)
 
@@ -70,12 +57,32 @@ class GpuMover:
         return torch.cuda.current_stream(self._device).record_event()
 
     def store(self, offsets: Ints, slots: Ints, layers: range, after: Any) -> None:
-        stream = self._stores
+        events = self._copy(self._scatter, self._stores, offsets, slots, [layers], after)
+        self._sleep_until(events[-1])
+
+    def _copy(
+        self,
+        kernel: gather.Launch,
+        stream: Any,
+        offsets: Ints,
+        slots: Ints,
+        groups: Iterable[range],
+        after: Any,
+    ) -> list[Any]:
+        """Launch each group of layers. Returns an event for each layer, already recorded."""
+        events: list[Any] = []
+        rows, count, handle = self._layout.rows, len(slots), stream.cuda_stream
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
             pages = self._upload(offsets, slots)
             stream.wait_event(after)
-            self._launch(self._scatter, pages, layers, stream)
-            self._sleep_until(stream.record_event(torch.cuda.Event(blocking=True)))
+            try:
+                for group in groups:
+                    kernel(pages.data_ptr(), count, rows[group.start], rows[group.stop], handle)
+                    events += [stream.record_event(torch.cuda.Event(blocking=True))] * len(group)
+            except BaseException:
+                stream.synchronize()  # the caller is about to give up the lease
+                raise
+        return events
 
     def _sleep_until(self, event: Any) -> None:
         with torch.cuda.device(self._device):  # or a new thread takes a context on GPU 0
@@ -87,9 +94,3 @@ class GpuMover:
         rows = pages.numpy()
         rows[0], rows[1] = offsets + self._shifts[offsets // self._arena.part_bytes], slots
         return pages.to(self._device, non_blocking=True)
-
-    def _launch(
-        self, kernel: gather.Launch, pages: torch.Tensor, layers: range, stream: Any
-    ) -> None:
-        rows = self._layout.rows
-        kernel(pages, rows[layers.start], rows[layers.stop], stream.cuda_stream)
