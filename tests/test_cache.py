@@ -9,6 +9,8 @@ import torch
 
 import kvstore
 from kvstore import BadInput, Cache, Client
+from kvstore.directory import Directory
+from kvstore.pool import files
 
 from .layouts import LAYOUTS, Buffers
 from .support import chain, content, eventually
@@ -116,6 +118,16 @@ def test_copies_follow_the_callers_stream(pool):
             host_ran_ahead = not load.done()
             assert (layer == value).all()
         assert host_ran_ahead
+
+
+def test_an_arena_in_several_parts(node, device):
+    files.create(Directory.make(node.path), 3 * 2**16, None, part_bytes=2**16)
+    node.start(3 * 2**16)
+    (layer,), keys = filled(32, 12_000, 1, device), chain("a", 16)
+    with Cache([layer], "m", node.path) as cache:
+        assert cache.store(keys, range(16)).wait() == 15  # five fit in a part
+        cache.load(cache.match(keys), range(16, 31)).wait()
+    assert torch.equal(layer[:15], layer[16:31])
 
 
 @pytest.mark.gpu
