@@ -4,6 +4,7 @@ import json
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import click
@@ -31,6 +32,12 @@ def _progress() -> Progress:
 def _read(paths: tuple[Path, ...]) -> Iterator[Trace]:
     with _progress() as progress:
         yield from reading.read(progress.track(reading.find(paths).items(), description="reading"))
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Do what Ctrl-C would do now. During a run that is asyncio's handler, which cancels it."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _levels(text: str) -> list[int]:
@@ -93,7 +100,7 @@ def replay(paths: tuple[Path, ...], whole: bool, seed: int, as_json: bool, **giv
 
     for number in signal.SIGTERM, signal.SIGHUP:  # unwind as on Ctrl-C, so that the pool goes too
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     runs = []
     with _progress() as progress:
         for concurrency in given["concurrency"]:
