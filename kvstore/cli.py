@@ -8,6 +8,7 @@ from rich.table import Table
 
 from . import options
 from .client import Client
+from .connectors.cli import args
 from .pool import files
 from .replay.cli import replay, traces
 from .sizes import size_text
@@ -15,7 +16,7 @@ from .sizes import size_text
 TIMEOUT_S = 10.0
 
 
-@click.group(commands=[replay, traces])
+@click.group(commands=[args, replay, traces])
 @options.version_option
 def main() -> None:
     """Manage this node's KV cache pool, and replay traces to see what it gains."""

@@ -50,18 +50,41 @@ class Client:
             raise
 
     def lookup(
-        self, spaces: Sequence[Space], keys: KeysLike, request_id: str | None = None
+        self,
+        spaces: Sequence[Space],
+        keys: KeysLike,
+        request_id: str | None = None,
+        windows: list[int] | None = None,
     ) -> NDArray[np.intp]:
-        """Every prefix length, in keys and rising, that all `spaces` can restore. No lease."""
-        found, _ = self._try(_match(spaces, keys, False, request_id), p.Matched)
-        return np.flatnonzero(np.frombuffer(found.restorable if found else b"", bool))[1:]
+        """Every prefix length, in keys and rising, that all `spaces` can restore. No lease.
 
-    def match(self, spaces: Sequence[Space], keys: KeysLike, request_id: str | None = None) -> Hit:
+        windows: for each space, the trailing pages that this lookup needs, if not the space's own.
+        """
+        found, _ = self._try(_match(spaces, keys, False, request_id, windows), p.Matched)
+        return _lengths(found)
+
+    def match(
+        self,
+        spaces: Sequence[Space],
+        keys: KeysLike,
+        request_id: str | None = None,
+        windows: list[int] | None = None,
+    ) -> Hit:
         """The longest prefix that all `spaces` can restore, leased."""
-        found, lease = self._try(_match(spaces, keys, True, request_id), p.Matched)
+        return self.match_all(spaces, keys, request_id, windows)[0]
+
+    def match_all(
+        self,
+        spaces: Sequence[Space],
+        keys: KeysLike,
+        request_id: str | None = None,
+        windows: list[int] | None = None,
+    ) -> tuple[Hit, NDArray[np.intp]]:
+        """What `match` and `lookup` give, from one request."""
+        found, lease = self._try(_match(spaces, keys, True, request_id, windows), p.Matched)
         if not lease:
-            return self._hit(0, spaces, [b""] * len(spaces), None)
-        return self._hit(len(found.restorable) - 1, spaces, found.offsets, lease)
+            return self._hit(0, spaces, [b""] * len(spaces), None), _lengths(None)
+        return self._hit(len(found.restorable) - 1, spaces, found.offsets, lease), _lengths(found)
 
     def redeem(self, ticket: bytes) -> Hit:
         """The hit behind `Hit.ticket`. It stays loadable here whatever its owner does."""
@@ -149,8 +172,18 @@ def _ints(data: bytes | memoryview) -> NDArray[np.int64]:
     return np.frombuffer(data, "<i8")
 
 
-def _match(spaces: Sequence[Space], keys: KeysLike, lease: bool, request_id: str | None) -> p.Match:
+def _lengths(found: p.Matched | None) -> NDArray[np.intp]:
+    return np.frombuffer(found.restorable if found else b"", bool).nonzero()[0][1:]
+
+
+def _match(
+    spaces: Sequence[Space],
+    keys: KeysLike,
+    lease: bool,
+    request_id: str | None,
+    windows: list[int] | None,
+) -> p.Match:
     if not 0 < len(spaces) <= p.MAX_GROUPS:
         raise BadInput(f"a lookup takes 1 to {p.MAX_GROUPS} spaces, not {len(spaces)}")
     name = None if request_id is None else ascii(request_id)[-256:]
-    return p.Match(list(spaces), Keys.pack(keys), lease, name)
+    return p.Match(list(spaces), Keys.pack(keys), lease, name, windows)

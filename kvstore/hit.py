@@ -53,6 +53,13 @@ class Hit:
             offsets[space] = pages[max(start // span - skipped, 0) : max(stop // span - skipped, 0)]
         return Hit(self.pool, stop - start, offsets, self.lease)
 
+    def last(self, space: Space, pages: int) -> "Hit":
+        """The last `pages` of one space, on the same lease."""
+        offsets = self.offsets.get(space, np.empty(0, np.int64))
+        if not 0 <= pages <= len(offsets):
+            raise BadInput(f"this hit has {len(offsets)} pages in that space, not {pages}")
+        return Hit(self.pool, pages, {space: offsets[len(offsets) - pages :]}, self.lease)
+
     def ticket(self) -> bytes:
         """What another process passes to `Client.redeem`. Release only after it has redeemed."""
         owner, number = (self.lease.owner, self.lease.number) if self.lease else (0, 0)

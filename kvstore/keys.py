@@ -13,8 +13,6 @@ from .errors import BadInput
 KEY_BYTES = 32
 MAX_KEYS = 2**20  # in one request
 
-KeysLike = NDArray[np.uint8] | Sequence[bytes]
-
 
 def on_host(values: Any, what: str) -> NDArray[Any]:
     """A list, an array or a tensor on any device, as an array."""
@@ -73,7 +71,7 @@ class Keys(msgspec.Struct, frozen=True):
             raise BadInput(f"every key must have 1 to {KEY_BYTES} bytes")
 
     @classmethod
-    def pack(cls, keys: "KeysLike | Keys") -> "Keys":
+    def pack(cls, keys: "KeysLike") -> "Keys":
         """Pack an array with a key a row, or a list of bytes. A full-width array is not copied."""
         if isinstance(keys, Keys):
             return keys
@@ -112,4 +110,5 @@ class Keys(msgspec.Struct, frozen=True):
         return type(self)(rows.ravel().data, self.lengths[span - 1 :: span])
 
 
+KeysLike = NDArray[np.uint8] | Sequence[bytes] | Keys
 _LENGTHS = bytes(range(1, KEY_BYTES + 1))

@@ -53,6 +53,11 @@ class Match(Struct, tag="match"):
     keys: Keys
     lease: bool
     request_id: Annotated[str, Meta(max_length=256)] | None = None
+    windows: list[Count] | None = None  # for each space, in place of its own
+
+    def __post_init__(self) -> None:
+        if self.windows is not None and len(self.windows) != len(self.spaces):
+            raise BadInput(f"{len(self.windows)} windows for {len(self.spaces)} spaces")
 
 
 class Matched(Struct):

@@ -32,6 +32,9 @@ class Space(msgspec.Struct, frozen=True):
             if not (type(value) is int and least <= value <= MAX_PAGE_BYTES):
                 raise BadInput(f"{name} must be an int from {least} to 2**30, not {value!r}")
 
+    def renamed(self, namespace: str) -> "Space":
+        return Space(namespace, *msgspec.structs.astuple(self)[1:])
+
     @property
     def room(self) -> int:
         """The bytes of arena that one page takes."""

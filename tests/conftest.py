@@ -34,6 +34,11 @@ def node():
     yield from _node()
 
 
+@pytest.fixture(scope="class")
+def class_node():
+    yield from _node()
+
+
 @pytest.fixture(scope="session")
 def running():
     for node in _node():

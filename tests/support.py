@@ -59,7 +59,8 @@ class Node:
     def close(self):
         for child in self.children:
             child.kill()
-            child.communicate()
+            if isinstance(child, subprocess.Popen):  # else a detached daemon
+                child.communicate()
 
 
 def chain(name, count):

@@ -220,7 +220,8 @@ def test_ranks_split_a_store_and_keep_one_copy(pool, running):
     layers, keys = filled(), chain("a", 7)
     with Cache(layers, "m", pool) as cache:
         stores = [cache.store(keys, range(7), split=(rank, 3)) for rank in (2, 0, 1)]
-        assert [store.wait() for store in stores] == [store.copied for store in stores] == [3, 2, 2]
+        assert [store.wait() for store in stores] == [store.copied for store in stores]
+        assert sorted(store.pages for store in stores) == [2, 2, 3]
         cache.load(cache.match(keys), range(7, 14)).wait()
     assert running.status().pages == 7
     assert torch.equal(layers[0][:7], layers[0][7:14])

@@ -44,23 +44,25 @@ class Pool:
         self.room = Room(header, self.index, directory.map(ARENA, header.capacity))
 
     def match(
-        self, spaces: Sequence[Space], keys: Keys, now: float, lease: LeaseId | None = None
+        self,
+        spaces: Sequence[Space],
+        keys: Keys,
+        now: float,
+        lease: LeaseId | None = None,
+        windows: Sequence[int] | None = None,
     ) -> Found:
         """The prefixes of `keys` that all spaces can restore. `lease` holds the longest."""
+        windows = windows or [space.window for space in spaces]
         groups = [
-            (
-                space,
-                span,
-                self.index.find(self.spaces.ids(space), keys.every(span), not space.window),
-            )
-            for space, span in zip(spaces, spans(spaces), strict=True)
+            (window, span, self.index.find(self.spaces.ids(space), keys.every(span), not window))
+            for space, window, span in zip(spaces, windows, spans(spaces), strict=True)
         ]
         restorable = np.ones(min(len(pages) * span for _, span, pages in groups) + 1, bool)
-        for space, span, pages in groups:
-            if space.window or span > 1:
-                restorable &= _restorable(pages, span, space.window)[: len(restorable)]
+        for window, span, pages in groups:
+            if window or span > 1:
+                restorable &= _restorable(pages, span, window)[: len(restorable)]
         length = len(restorable) - 1 - int(restorable[::-1].argmax())
-        needed = [pages[: length // span][-space.window :] for space, span, pages in groups]
+        needed = [pages[: length // span][-window:] for window, span, pages in groups]
         for space, pages in zip(spaces, needed, strict=True):
             self.index.visit(pages, not space.window, now)
         offsets = []

@@ -66,7 +66,8 @@ class Service:
         pool, client = self._pool, lease[0]
         match body:
             case p.Match():
-                found = pool.match(body.spaces, body.keys, now, lease if body.lease else None)
+                holder = lease if body.lease else None
+                found = pool.match(body.spaces, body.keys, now, holder, body.windows)
                 self._count(body.request_id, found.length)
                 return p.Matched(found.restorable.tobytes(), [each.data for each in found.offsets])
             case p.Reserve():

@@ -1,9 +1,10 @@
 """`Cache`: one group of layers, attached to a pool."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from operator import index
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from ..client import TIMEOUT_S, Client
@@ -16,7 +17,7 @@ from ..space import Space
 from .arena import Arena
 from .cpu import CpuMover
 from .layout import Layers, Layout
-from .mover import Ints, Mover
+from .mover import Ints, Mover, Slots
 from .operations import Copier, Load, Store
 
 
@@ -26,6 +27,7 @@ class Cache:
     layers: for each layer a tensor or array, or a tuple of them, with the slot as dimension 0.
         A dict gives the layers' global names, which keeps same-shaped groups and stages apart.
     namespace: the model and its weights.
+    pool: its directory, or an open `Client`, which several caches can share and none closes.
     shard: which part of the state this rank holds, such as (rank, ranks). Leave it out for
         state that every rank holds in full.
     page_size, window: tokens in a page, and the pages that a hit needs (0 is all): see `Space`.
@@ -35,7 +37,7 @@ class Cache:
         self,
         layers: Layers,
         namespace: str,
-        pool: PathLike = DEFAULT_POOL,
+        pool: PathLike | Client = DEFAULT_POOL,
         *,
         shard: object = None,
         page_size: int = 1,
@@ -47,15 +49,15 @@ class Cache:
             namespace, layout.digest, layout.page_bytes, index(page_size), index(window)
         )
         self._spaces = {self.space}
-        self.client = Client(pool, timeout)
-        try:
+        with ExitStack() as stack:
+            self.client = (
+                pool if isinstance(pool, Client) else stack.enter_context(Client(pool, timeout))
+            )
             connection = self.client.connection
             connection.header.check_fits(self.space)
             arena = Arena.of(connection.directory, connection.header)
             self._copier: Copier | None = Copier(layout, _mover(layout, arena))
-        except BaseException:
-            self.client.close()
-            raise
+            self._owned = stack.pop_all()
 
     @property
     def namespace(self) -> str:
@@ -64,8 +66,9 @@ class Cache:
 
     @namespace.setter
     def namespace(self, namespace: str) -> None:
-        self.space = Space(namespace, *msgspec.structs.astuple(self.space)[1:])
-        self._spaces.add(self.space)
+        if namespace != self.space.namespace:
+            self.space = self.space.renamed(namespace)
+            self._spaces.add(self.space)
 
     def lookup(self, keys: KeysLike, request_id: str | None = None) -> int:
         """How long a `match` would be. It leases nothing, so the answer may soon be stale."""
@@ -75,9 +78,38 @@ class Cache:
         """The longest stored prefix of `keys`. It loads, whatever happens, until it is released."""
         return self.client.match([self.space], keys, request_id)
 
-    def load(self, hit: Hit, slots: Any, layers: range | None = None) -> Load:
-        """Start copying a hit's pages into `slots`, after the caller's work so far."""
+    def load(
+        self,
+        hit: Hit | Sequence[Hit],
+        slots: Any,
+        layers: range | None = None,
+        *,
+        trusted: bool = False,
+    ) -> Load:
+        """Start copying a hit's pages into `slots`, after the caller's work so far.
+
+        Several hits load as one, so that each layer arrives for all of them together.
+        trusted: leave slots that are on a GPU unread, as reading them would wait for it. The
+            caller vouches that they are in range and that no other copy uses them.
+        """
         copier = self._open()
+        hits: Sequence[Any] = hit if isinstance(hit, list | tuple) else [hit]
+        offsets = np.concatenate([np.empty(0, np.int64), *map(self._offsets, hits)])
+        slots = _slots(slots, len(offsets), "pages in the hit", copier.layout, trusted)
+        if isinstance(slots, np.ndarray):
+            taken = np.zeros(copier.layout.slots, bool)
+            taken[slots] = True
+            if np.count_nonzero(taken) < len(slots):
+                twice = np.bincount(slots).argmax()
+                raise BadInput(f"slot {twice} is given twice; each page needs a slot of its own")
+        layers = copier.layers(layers)
+        with ExitStack() as leases:
+            for each in hits:
+                if each.lease:
+                    leases.callback(each.lease.use())
+            return Load(copier, offsets, slots, layers, leases.pop_all().close)
+
+    def _offsets(self, hit: Any) -> Ints:
         if not isinstance(hit, Hit):
             raise BadInput(f"load takes the hit that match returns, not a {type(hit).__name__}")
         if hit.pool != self.client.connection.header.id:
@@ -85,15 +117,7 @@ class Cache:
         ours = self._spaces.intersection(hit.offsets)
         if not ours:
             raise BadInput("this hit is from another space: namespace, layers or shard differ")
-        offsets = hit.offsets[self.space if self.space in ours else ours.pop()]
-        slots = _slots(slots, len(offsets), "pages in the hit", copier.layout)
-        taken = np.zeros(copier.layout.slots, bool)
-        taken[slots] = True
-        if np.count_nonzero(taken) < len(slots):
-            twice = np.bincount(slots).argmax()
-            raise BadInput(f"slot {twice} is given twice; each page needs a slot of its own")
-        layers = copier.layers(layers)
-        return Load(copier, offsets, slots, layers, hit.lease.use() if hit.lease else lambda: None)
+        return hit.offsets[self.space if self.space in ours else ours.pop()]
 
     def store(
         self,
@@ -103,20 +127,23 @@ class Cache:
         *,
         parent: Any = None,
         split: tuple[int, int] = (0, 1),
+        trusted: bool = False,
     ) -> Store:
         """Start saving the pages that the pool lacks, after the caller's work so far.
 
         layers: the ones that are ready; give the rest to `Store.add`.
         parent: the key before the first, if `keys` are the tail of a chain.
         split: (rank, ranks), to write only this rank's share of pages that all ranks hold.
+        trusted: as in `load`.
         """
         copier, packed = self._open(), Keys.pack(keys)
-        slots = _slots(slots, len(packed), "keys", copier.layout)
+        slots = _slots(slots, len(packed), "keys", copier.layout, trusted)
         rank, ranks = split
         if not 0 <= rank < ranks:
             raise BadInput(f"split must be (rank, ranks) with 0 <= rank < ranks, not {split}")
         head = Keys.pack([] if parent is None else [key_bytes(parent)])
-        start, stop = (int(len(packed) * r // ranks) for r in (rank, rank + 1))
+        turn = (rank + sum(packed.data[:1])) % ranks  # or one rank would write every lone page
+        start, stop = (int(len(packed) * r // ranks) for r in (turn, turn + 1))
         write = Write(self.space, head + packed, len(head) + start, len(head) + stop)
         return Store(
             copier, self.client, write, slots[start:stop], bool(head), copier.layers(layers)
@@ -125,11 +152,9 @@ class Cache:
     def close(self) -> None:
         """Wait for loads and stores, release this cache's hits, and detach."""
         copier, self._copier = self._copier, None
-        try:
+        with self._owned:
             if copier and not self.client.connection.locks.inherited:
                 copier.close()
-        finally:
-            self.client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,10 +177,11 @@ def _mover(layout: Layout, arena: Arena) -> Mover:
     return GpuMover(layout, arena)
 
 
-def _slots(given: Any, count: int, of: str, layout: Layout) -> Ints:
-    slots = integers(given, "slots")
+def _slots(given: Any, count: int, of: str, layout: Layout, trusted: bool) -> Slots:
+    unread = trusted and layout.device != "cpu" and getattr(given, "is_cuda", False)
+    slots = given if unread else integers(given, "slots")
     if len(slots) != count:
         raise BadInput(f"{count} {of} but {len(slots)} slots; their lengths must be equal")
-    if (wrong := slots[slots.view(np.uint64) >= layout.slots]).size:
+    if not unread and (wrong := slots[slots.view(np.uint64) >= layout.slots]).size:
         raise BadInput(f"slot {wrong[0]} is out of range: the layers have {layout.slots} slots")
     return slots

@@ -26,8 +26,8 @@ class CpuMover:
     def mark(self) -> None:
         """The caller's work on the CPU has already happened."""
 
-    def store(self, offsets: Ints, slots: Ints, layers: range, after: None) -> None:
-        self._copy(offsets, slots, layers, ffi.NULL)
+    def store(self, offsets: Ints, slots: Ints, which: Ints, layers: range, after: None) -> None:
+        self._copy(offsets, slots[which], layers, ffi.NULL)
 
     def _copy(self, offsets: Ints, slots: Ints, layers: range, progress: Any) -> None:
         table, rows = self._layout.table, self._layout.rows

@@ -10,7 +10,7 @@ from ..kernels import gather
 from . import driver
 from .arena import Arena
 from .layout import Layout
-from .mover import Ints, Loading
+from .mover import Ints, Loading, Slots
 
 GROUP_BYTES = 4 * 2**20  # less than this is not worth a launch of its own
 GROUP_LAYERS = 8
@@ -43,7 +43,7 @@ class GpuMover:
                         self._upload(*np.zeros((2, 1 << bits), np.int64))
             torch.cuda.synchronize()
 
-    def load(self, offsets: Ints, slots: Ints, layers: range) -> Loading:
+    def load(self, offsets: Ints, slots: Slots, layers: range) -> Loading:
         layout, stream, ready = self._layout, self._loads, self.mark()
         groups = layer_groups(layers, len(slots) * layout.page_bytes // len(layout.layers))
         events = self._copy(self._gather, stream, offsets, slots, groups, ready)
@@ -56,8 +56,12 @@ class GpuMover:
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
 
-    def store(self, offsets: Ints, slots: Ints, layers: range, after: Any) -> None:
-        events = self._copy(self._scatter, self._stores, offsets, slots, [layers], after)
+    def store(self, offsets: Ints, slots: Slots, which: Ints, layers: range, after: Any) -> None:
+        if isinstance(slots, torch.Tensor):
+            self._sleep_until(after)
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stores):
+                slots = slots.cpu().numpy()
+        events = self._copy(self._scatter, self._stores, offsets, slots[which], [layers], after)
         self._sleep_until(events[-1])
 
     def _copy(
@@ -65,7 +69,7 @@ class GpuMover:
         kernel: gather.Launch,
         stream: Any,
         offsets: Ints,
-        slots: Ints,
+        slots: Slots,
         groups: Iterable[range],
         after: Any,
     ) -> list[Any]:
@@ -73,8 +77,12 @@ class GpuMover:
         events: list[Any] = []
         rows, count, handle = self._layout.rows, len(slots), stream.cuda_stream
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            pages = self._upload(offsets, slots)
+            unread = isinstance(slots, torch.Tensor)
+            pages = self._upload(offsets, 0 if unread else slots)
             stream.wait_event(after)
+            if unread:
+                pages[1].copy_(slots)
+                slots.record_stream(stream)
             try:
                 for group in groups:
                     kernel(pages.data_ptr(), count, rows[group.start], rows[group.stop], handle)
@@ -88,9 +96,9 @@ class GpuMover:
         with torch.cuda.device(self._device):  # or a new thread takes a context on GPU 0
             event.synchronize()
 
-    def _upload(self, offsets: Ints, slots: Ints) -> torch.Tensor:
+    def _upload(self, offsets: Ints, slots: Ints | int) -> torch.Tensor:
         """Each page's address and slot. torch frees both copies in stream order."""
-        pages = torch.empty((2, len(slots)), dtype=torch.int64, device="cpu", pin_memory=True)
+        pages = torch.empty((2, len(offsets)), dtype=torch.int64, device="cpu", pin_memory=True)
         rows = pages.numpy()
         rows[0], rows[1] = offsets + self._shifts[offsets // self._arena.part_bytes], slots
         return pages.to(self._device, non_blocking=True)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Slots = Any  # `Ints`, or a tensor on the GPU that the caller's thread must not read
 
 
 class Loading(NamedTuple):
@@ -16,11 +17,11 @@ class Loading(NamedTuple):
 
 
 class Mover(Protocol):
-    def load(self, offsets: Ints, slots: Ints, layers: range) -> Loading:
+    def load(self, offsets: Ints, slots: Slots, layers: range) -> Loading:
         """Start a load that follows the caller's work so far."""
 
     def mark(self) -> Any:
         """On the caller's thread: its work so far, for a store to follow."""
 
-    def store(self, offsets: Ints, slots: Ints, layers: range, after: Any) -> None:
-        """Returns when the bytes are in the arena."""
+    def store(self, offsets: Ints, slots: Slots, which: Ints, layers: range, after: Any) -> None:
+        """Copy `slots[which]`. Returns when the bytes are in the arena."""

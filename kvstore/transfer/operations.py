@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -14,10 +15,14 @@ from ..client import Client, Reservation
 from ..errors import BadInput, Error
 from ..protocol import Write
 from .layout import Layout
-from .mover import Ints, Mover
+from .mover import Ints, Mover, Slots
 
 _DONE: Future[None] = Future()
 _DONE.set_result(None)
+
+
+def _known(slots: Slots) -> Ints:
+    return slots if isinstance(slots, np.ndarray) else np.empty(0, np.int64)
 
 
 class Queue:
@@ -31,10 +36,10 @@ class Queue:
         self._last = np.zeros(slots, np.int64)
         self._pending: dict[int, Future[None]] = {}
 
-    def submit(self, slots: Ints, job: Callable[[], None], quick: bool = False) -> Future[None]:
+    def submit(self, slots: Slots, job: Callable[[], None], quick: bool = False) -> Future[None]:
         with self._guard:
             if not quick or self._pending:
-                number = self._last[slots] = next(self._numbers)
+                number = self._last[_known(slots)] = next(self._numbers)
                 with suppress(RuntimeError):  # Python stops its thread pools when main returns
                     future = self._pending[number] = self._thread.submit(job)
                     future.add_done_callback(lambda _: self._pending.pop(number))
@@ -43,8 +48,9 @@ class Queue:
             job()
             return _DONE
 
-    def last(self, slots: Ints) -> list[Future[None]]:
+    def last(self, slots: Slots) -> list[Future[None]]:
         """The job, if any, after which none that is queued now uses these slots."""
+        slots = _known(slots)
         with self._guard:
             future = self._pending and self._pending.get(int(self._last[slots].max(initial=0)))
         return [future] if future else []
@@ -84,12 +90,13 @@ def _result(future: Future[None]) -> None:
 
 
 class Load:
-    """Pages on their way into slots."""
+    """Pages on their way into slots. Once it is done, `seconds` is how long that took."""
 
     def __init__(
-        self, copier: Copier, offsets: Ints, slots: Ints, layers: range, end: Callable[[], None]
+        self, copier: Copier, offsets: Ints, slots: Slots, layers: range, end: Callable[[], None]
     ) -> None:
         self._layers, self._future = layers, _DONE
+        self.seconds, began = 0.0, time.perf_counter()
         self._wait_layer: Callable[[int], None] = lambda layer: None
         if not (len(slots) and layers):
             end()
@@ -106,6 +113,7 @@ class Load:
                 finish()
             finally:
                 end()
+                self.seconds = time.perf_counter() - began
 
         self._future = copier.loads.submit(slots, job, quick)
 
@@ -126,12 +134,18 @@ class Load:
 class Store:
     """Slots on their way into the pool. Leave them unchanged until it is done.
 
-    Then `copied` is how many pages crossed to the pool, and `parent_gone` whether the pool
-    lacked the parent that was named.
+    It has `pages` to store. When it is done, `copied` is how many crossed to the pool, `seconds`
+    how long it took, and `parent_gone` whether the pool lacked the parent that was named.
     """
 
     def __init__(
-        self, copier: Copier, client: Client, write: Write, slots: Ints, parent: bool, layers: range
+        self,
+        copier: Copier,
+        client: Client,
+        write: Write,
+        slots: Slots,
+        parent: bool,
+        layers: range,
     ) -> None:
         self._copier, self._client, self._write = copier, client, write
         self._slots, self._parent = slots, parent
@@ -139,7 +153,8 @@ class Store:
         self._room: Reservation | None = None
         self._guard, self._future, self._asked = threading.Lock(), _DONE, False
         self._stored = self.copied = 0
-        self.parent_gone = False
+        self.pages, self.parent_gone = len(slots), False
+        self.seconds, self._began = 0.0, time.perf_counter()
         self.add(layers)
 
     def add(self, layers: range) -> None:
@@ -170,8 +185,8 @@ class Store:
             try:
                 for job in earlier:
                     job.result()
-                slots = self._slots[room.positions - write.start]
-                self._copier.mover.store(room.offsets, slots, layers, after)
+                which = room.positions - write.start
+                self._copier.mover.store(room.offsets, self._slots, which, layers, after)
             except BaseException:
                 room.lease.release()
                 raise
@@ -180,9 +195,10 @@ class Store:
         if not last:
             self._room = room
             return
-        had = write.stop - write.start - room.missing
+        had = self.pages - room.missing
         self._stored = self._client.commit(write, room.lease) if room.lease else had
         self.copied, self.parent_gone = len(room.offsets), self._parent and room.first_gone
+        self.seconds = time.perf_counter() - self._began
 
     def done(self) -> bool:
         return not self._left and self._future.done()

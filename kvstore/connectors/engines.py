@@ -1,0 +1,44 @@
+"""Living inside someone else's process."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from importlib.metadata import version
+from typing import Any
+
+log = logging.getLogger("kvstore")
+
+TESTED = {"sglang": "1.0.1", "vllm": "0.36.0"}
+_logged: set[tuple[str, type]] = set()
+
+
+def engine_version(engine: str) -> str:
+    found = version(engine)
+    if found.partition("+")[0] != TESTED[engine]:
+        log.warning("kvstore is tested with %s %s, and this is %s", engine, TESTED[engine], found)
+    return found
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorates a function that takes `owner.name` and its arguments, and puts it in its place.
+
+    It is for what an engine's connector interface does not tell, such as a weight update.
+    """
+
+    def install(hook: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *a, **k: hook(original, *a, **k)))
+
+    return install
+
+
+@contextmanager
+def survived(what: str) -> Iterator[None]:
+    """Keep an exception from the engine, which would die of it. Each kind is logged once."""
+    try:
+        yield
+    except Exception as error:
+        if (what, type(error)) not in _logged:
+            _logged.add((what, type(error)))
+            log.exception("a kvstore %s failed", what)

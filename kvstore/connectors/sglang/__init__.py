@@ -1,0 +1,1 @@
+"""SGLang: `linker.KVStoreLinker`, and `storage.KVStoreStorage` for HiCache."""

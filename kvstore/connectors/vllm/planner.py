@@ -1,0 +1,268 @@
+"""The scheduler's half: it promises hits, and decides what the workers load and save."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+from ...errors import BadInput
+from ...hit import Hit
+from ...keys import Keys
+from ...space import Space
+from ..engines import around, survived
+from ..holds import Holds
+from ..settings import Settings
+from .engine import Adapters, identify
+from .groups import groups
+from .messages import Hello, LoadJob, Pages, SaveJob, Step
+
+NEVER = 2**62
+
+
+@dataclass(slots=True)
+class Progress:
+    request: Any
+    salt: bytes | None = None  # its adapter's
+    local: int | None = None  # tokens found in HBM by a lookup that is not yet acted on
+    saved: int = 0  # tokens
+    due: int = NEVER  # the number of hashes at which there is more to save
+    tokens_from: dict[str, int] | None = None
+
+
+@dataclass
+class Job:
+    workers: int  # that have not finished it
+    hit: Hit | None = None
+    blocks: list[Any] | None = None
+
+
+class Planner:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._groups, role = groups(config, cache_config), config.kv_transfer_config
+        self._loading, self._saving = role.is_kv_consumer, role.is_kv_producer
+        # A hit ends on a multiple of `_align` tokens, and a key stands for `_unit` of them.
+        sizes: tuple[int, int] = resolve_kv_cache_block_sizes(cache_config, config)
+        self._align, self._hashed = sizes
+        self._unit = gcd(*(group.tokens for group in self._groups))
+        self._client, self._identity = settings.connect(), identify(config, settings.weights)
+        self._holds = Holds(self._client, config.parallel_config.data_parallel_size)
+        self._adapters = Adapters(self._identity.run)
+        self._spaces: list[Space] = []
+        self._workers = 0
+        self._requests: dict[str, Progress] = {}
+        self._jobs: dict[int, Job] = {}
+        self._numbers = itertools.count()
+        self._step = Step("")
+        self.counts: Counter[str] = Counter()
+
+    def meet(self, workers: Iterable[Hello]) -> None:
+        hellos, connection = list(workers), self._client.connection
+        if any(hello.pool != connection.header.id for hello in hellos):
+            raise BadInput(
+                f"some workers do not share the scheduler's pool at {connection.directory.path}; "
+                "kvstore needs all TP and PP ranks of an engine on one node"
+            )
+        self._spaces = [*dict.fromkeys(space for hello in hellos for space in hello.spaces)]
+        self._workers = len(hellos)
+
+    def bind(self, manager: Any) -> None:
+        self._blocks = manager.block_pool
+
+        @around(manager, "reset_prefix_cache")  # it fails while any block is held
+        def _(reset: Callable[[], bool]) -> bool:
+            for job in self._jobs.values():
+                self._step.drain |= self._free(job)
+            if done := reset():
+                self._identity.flushed()
+                self._adapters.flushed()
+            return done
+
+    def weights_changing(self) -> None:
+        self._identity.changing()
+        self._holds.clear()
+
+    def reset(self) -> None:
+        """vLLM asks to forget the pool's pages. Others use them, so move to a new namespace."""
+        self.weights_changing()
+        if self._blocks.get_num_free_blocks() == self._blocks.num_gpu_blocks - 1:
+            self._identity.flushed()  # it has just dropped its own, as it does when none is in use
+
+    def adapter_changing(self, adapter: Any) -> None:
+        self._adapters.loaded(adapter.lora_name)
+        for progress in self._requests.values():
+            if progress.salt and progress.request.lora_request.lora_name == adapter.lora_name:
+                progress.salt, progress.due = None, NEVER  # it may go on with other weights
+
+    def promise(self, request: Any, local: int) -> int:
+        """How many tokens beyond `local` the pool will load."""
+        name = request.request_id
+        progress = self._requests.get(name) or self._requests.setdefault(name, Progress(request))
+        if progress.local is None:  # its first lookup, or the first since it was preempted
+            progress.salt, progress.due = None, NEVER
+        progress.local = local
+        with survived("lookup"):
+            if request.lora_request and not progress.salt:
+                progress.salt = self._adapters.salt(request.lora_request)
+            if self._loading and not request.skip_reading_external_kv:
+                # From the first key, so that the pool keeps a head that stays in HBM.
+                tokens = self._whole(request, request.num_tokens - 1)
+                question = self._identity.namespace, progress.salt, tokens
+                hold = self._holds.ask(
+                    name,
+                    question,
+                    self._named(),
+                    lambda: Keys.pack(self._keys(progress, 0, tokens)),
+                )
+                return max(len(hold.hit) * self._unit // self._align * self._align - local, 0)
+        return 0
+
+    def admit(self, request: Any, blocks: Any, tokens: int) -> None:
+        name = request.request_id
+        if not (progress := self._requests.get(name)) or (local := progress.local) is None:
+            return  # the second call for an asynchronous load
+        hold, progress.local = self._holds.take(name), None
+        stored = len(hold.hit) * self._unit if hold else 0
+        if progress.salt or not request.lora_request:
+            self._saved(progress, stored // self._align * self._align)
+        if stats := not request.num_preemptions and request.prefill_stats:
+            progress.tokens_from = {
+                "hbm": stats.num_local_cached_tokens,
+                "dram": tokens,
+                "other": stats.num_external_cached_tokens - tokens,
+                "recompute": stats.num_computed_tokens,
+            }
+        self.counts.update(lookups=1, hits=tokens > 0, hit_tokens=tokens)
+        if tokens and hold:
+            self._load(progress, hold.hit, blocks.blocks, local, local + tokens)
+        elif hold:
+            hold.hit.release()
+
+    def _load(self, progress: Progress, hit: Hit, tables: Any, local: int, end: int) -> None:
+        name, keys = progress.request.request_id, end // self._unit
+        if keys < len(hit) and any(group.window for group in self._groups):
+            with hit:  # vLLM takes less than was offered, which needs other windows
+                hit = self._client.match(self._named(), self._keys(progress, 0, end), name)
+        targets = {}
+        for group in self._groups:
+            stop = end // group.tokens
+            start = max(local // group.tokens, stop - group.window if group.window else 0)
+            targets[group.id] = [b.block_id for b in tables[group.id][start:stop] if not b.is_null]
+        ticket = hit[:keys].ticket() if keys <= len(hit) else b""  # which the workers fail to load
+        self._step.loads.append(LoadJob(self._add(Job(self._workers, hit)), name, ticket, targets))
+
+    def plan(self, output: Any) -> Step:
+        step, self._step = self._step, Step("")
+        step.namespace = self._identity.namespace
+        state, requests = output.kv_connector_block_state, self._requests
+        scheduled = output.num_scheduled_tokens
+        due = [
+            name
+            for name in scheduled
+            if (each := requests.get(name)) and len(each.request.block_hashes) >= each.due
+        ]
+        offers = state.boundary_state_offloads
+        for name in {*due, *offers}:
+            if (progress := requests.get(name)) and progress.due != NEVER:
+                pages = self._states(progress, offers.get(name, ()))
+                if name in scheduled:
+                    pages += self._filled(progress, scheduled[name], state)
+                if pages:
+                    held = [self._blocks.blocks[i] for each in pages for i in each.blocks]
+                    self._blocks.touch(held)  # so that neither preemption nor an abort frees them
+                    step.saves.append(SaveJob(self._add(Job(self._workers, blocks=held)), pages))
+        return step
+
+    def finished(self, numbers: list[int]) -> None:
+        for number in numbers:
+            job = self._jobs[number]
+            job.workers -= 1
+            if not job.workers:
+                self._free(self._jobs.pop(number))
+                if job.hit is not None:
+                    job.hit.release()
+
+    def forget(self, request: Any) -> dict[str, int] | None:
+        """Returns where its prompt's tokens came from."""
+        self._holds.drop(request.request_id)
+        progress = self._requests.pop(request.request_id, None)
+        return progress.tokens_from if progress else None
+
+    def busy(self) -> bool:
+        return bool(self._jobs or self._step.drain)
+
+    def will_free_blocks(self) -> bool:
+        return any(b.ref_cnt == 1 for job in self._jobs.values() for b in job.blocks or ())
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _named(self) -> list[Space]:
+        if self._spaces[0].namespace != (namespace := self._identity.namespace):
+            self._spaces = [space.renamed(namespace) for space in self._spaces]
+        return self._spaces
+
+    def _whole(self, request: Any, tokens: int) -> int:
+        """The longest prefix of those tokens that has its hashes and may end a hit."""
+        tokens = min(tokens, len(request.block_hashes) * self._hashed)
+        return tokens - tokens % self._align
+
+    def _keys(self, progress: Progress, start: int, stop: int, unit: int = 0) -> NDArray[np.uint8]:
+        """The keys of the pages of `unit` tokens that lie between two tokens."""
+        hashes, step = progress.request.block_hashes, (unit or self._unit) // self._hashed
+        chosen = hashes[start // self._hashed + step - 1 : stop // self._hashed : step]
+        width = len(chosen[0]) if chosen else 1
+        keys = np.frombuffer(b"".join(chosen), np.uint8).reshape(-1, width)
+        return keys ^ np.frombuffer(progress.salt[:width], np.uint8) if progress.salt else keys
+
+    def _saved(self, progress: Progress, tokens: int) -> None:
+        if self._saving:
+            progress.saved, progress.due = tokens, (tokens + self._align) // self._hashed
+
+    def _filled(self, progress: Progress, scheduled: int, state: Any) -> list[Pages]:
+        """The attention blocks that will be full after this step."""
+        request, start, pages = progress.request, progress.saved, []
+        stop = self._whole(request, request.num_computed_tokens + scheduled)
+        if stop <= start:
+            return []
+        self._saved(progress, stop)
+        tables = state.get_block_ids(request.request_id)
+        for group in self._groups:
+            size, first = group.tokens, start // group.tokens
+            keys, blocks = (
+                self._keys(progress, start, stop, size),
+                tables[group.id][first : stop // size],
+            )
+            if not group.window:
+                parent = (
+                    self._keys(progress, start - size, start, size).tobytes() if start else None
+                )
+                pages.append(Pages(group.id, keys, blocks, parent))
+            elif not group.mamba:  # only blocks that still exist, and that some hit could need
+                to_end = -np.arange(first + 1, first + 1 + len(blocks)) % (self._align // size)
+                kept = np.flatnonzero((to_end < group.window) & (np.array(blocks) != 0))
+                if len(kept):
+                    pages.append(Pages(group.id, keys[kept], [blocks[i] for i in kept], None))
+        return pages
+
+    def _states(self, progress: Progress, offers: Iterable[tuple[int, int, int]]) -> list[Pages]:
+        """Mamba's block table does not say which state a block holds, but these offers do."""
+        return [
+            Pages(group, self._keys(progress, tokens - self._unit, tokens), [block], None)
+            for group, block, tokens in offers
+            if tokens == self._whole(progress.request, tokens)
+        ]
+
+    def _add(self, job: Job) -> int:
+        self._jobs[number := next(self._numbers)] = job
+        return number
+
+    def _free(self, job: Job) -> bool:
+        blocks, job.blocks = job.blocks, None
+        self._blocks.free_blocks(reversed(blocks or ()))
+        return bool(blocks)

@@ -1,0 +1,67 @@
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.error import HTTPError
+
+from ..engines import Answer, Server, flags
+from ..support import eventually
+
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
+}
+ON_CPU = """--device cpu --attention-backend torch_native --grammar-backend none --dtype float32
+    --page-size 16 --max-total-tokens 4096 --chunked-prefill-size 512 --skip-server-warmup
+    --skip-tokenizer-init --enable-metrics --admin-api-key test"""
+HICACHE = """--hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout layer_first
+    --hicache-write-policy write_through"""
+
+
+class Aborted(Exception):
+    pass
+
+
+class SGLang(Server):
+    READY = "/model_info"
+
+    def __init__(self, model, node, folder, *options, mode="layerwise", ranks=1, size=None):
+        sized = ["--size", size] if size else []
+        ours = flags("sglang", node.path, "--mode", mode, *sized) if mode else []
+        theirs = (ON_CPU + " " + HICACHE * (mode == "hicache")).split()
+        launcher = Path(__file__).with_name("serve.py")
+        cores = sorted(os.sched_getaffinity(0)) * ranks
+        binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, cores[:ranks]))}
+        super().__init__(
+            [sys.executable, launcher, "--model-path", model, *ours, *theirs, *options],
+            folder,
+            ENVIRONMENT | (binding if ranks > 1 else {}),
+        )
+
+    def ask(self, tokens, new=8, **fields):
+        sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
+        body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True, **fields}
+        began, first = time.perf_counter(), None
+        with self.open("/generate", body | {"stream": True}) as reply:
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    first = first or time.perf_counter()
+                    info = json.loads(line[6:]).get("meta_info")
+        if not info or info["finish_reason"]["type"] == "abort":
+            raise Aborted
+        logprobs, tokens, _ = zip(*info["output_token_logprobs"], strict=True)
+        from_pool = (info.get("cached_tokens_details") or {}).get("storage", 0)
+        return Answer(tokens, logprobs, from_pool, first - began)
+
+    def forget(self):
+        """Wait for its saves, then drop and wipe its own KV."""
+
+        def flushed():
+            with suppress(HTTPError):
+                return self.call("/flush_cache", {})
+
+        eventually(flushed)
