@@ -158,6 +158,7 @@ class Server:
         self.port = free_port()
         self.log = folder / f"server-{self.port}.log"
         self._command, self._env = command, env
+        self.headers = {"Content-Type": "application/json", "Authorization": "Bearer test"}
 
     def __enter__(self):
         with self.log.open("w") as log:
@@ -192,7 +193,7 @@ class Server:
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             None if body is None else json.dumps(body).encode(),
-            {"Content-Type": "application/json", "Authorization": "Bearer test"},
+            self.headers,
         )
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             request, timeout=150
@@ -205,3 +206,22 @@ class Server:
     def metric(self, name):
         lines = self.call("/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+def round_trip(server, tokens, **fields):
+    """The answers when computed and when loaded."""
+    cold = server.ask(tokens, **fields)
+    server.forget()
+    return cold, server.ask(tokens, **fields)
+
+
+def check_hits_are_exact_and_zeros_are_not(server, node):
+    tokens = prompt(0, 680)
+    cold, warm = round_trip(server, tokens)
+    assert (cold.from_pool, warm.from_pool) == (0, 672) and warm.equals(cold)
+    server.forget()
+    zero_the_pool(node)
+    wrong = server.ask(tokens)
+    assert wrong.from_pool == 672 and not wrong.equals(cold)
+    server.forget()
+    flush(node)

@@ -51,6 +51,12 @@ def adapt_worker():
         "torch_native", lambda *_: handlers.AttnForwardMethod.MLA
     )
 
+    for name in "tensor", "zeros", "empty", "ones", "full":
+
+        @around(torch, name)  # its LoRA code asks for pinned memory
+        def _(make, *args, pin_memory=False, **kwargs):
+            return make(*args, **kwargs)
+
     for name in "_run_sdpa_forward_extend", "_run_sdpa_forward_decode":
 
         @around(TorchNativeAttnBackend, name)  # it reads window layers by the wrong slots

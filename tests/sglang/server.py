@@ -13,7 +13,6 @@ ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "TORCHDYNAMO_DISABLE": "1",
-    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
 }
 ON_CPU = """--device cpu --attention-backend torch_native --grammar-backend none --dtype float32
     --page-size 16 --max-total-tokens 4096 --chunked-prefill-size 512 --skip-server-warmup
@@ -29,17 +28,28 @@ class Aborted(Exception):
 class SGLang(Server):
     READY = "/model_info"
 
-    def __init__(self, model, node, folder, *options, mode="layerwise", ranks=1, size=None):
+    def __init__(
+        self,
+        model,
+        node,
+        folder,
+        *options,
+        mode="layerwise",
+        ranks=1,
+        size=None,
+        python=sys.executable,
+    ):
         sized = ["--size", size] if size else []
         ours = flags("sglang", node.path, "--mode", mode, *sized) if mode else []
         theirs = (ON_CPU + " " + HICACHE * (mode == "hicache")).split()
         launcher = Path(__file__).with_name("serve.py")
         cores = sorted(os.sched_getaffinity(0)) * ranks
         binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, cores[:ranks]))}
+        ninja = {"PATH": f"{Path(python).parent}:{os.environ['PATH']}"}
         super().__init__(
-            [sys.executable, launcher, "--model-path", model, *ours, *theirs, *options],
+            [python, launcher, "--model-path", model, *ours, *theirs, *options],
             folder,
-            ENVIRONMENT | (binding if ranks > 1 else {}),
+            ENVIRONMENT | ninja | (binding if ranks > 1 else {}),
         )
 
     def ask(self, tokens, new=8, **fields):

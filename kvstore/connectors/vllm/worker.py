@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -146,15 +147,13 @@ class Worker:
 
     def _start(self, jobs: list[LoadJob]) -> None:
         loads, started = [], False
-        with survived("load"):
-            hits = [self._client.redeem(job.ticket) for job in jobs]
+        with survived("load"), ExitStack() as leases:
+            hits = [leases.enter_context(self._client.redeem(job.ticket)) for job in jobs]
             for number, (cache, _) in self._caches.items():
                 blocks = [job.blocks[number] for job in jobs]
                 parts = [h.last(cache.space, len(b)) for h, b in zip(hits, blocks, strict=True)]
                 loads.append(cache.load(parts, [block for each in blocks for block in each]))
                 self.counts["loaded_bytes"] += sum(map(len, parts)) * cache.space.page_bytes
-            for hit in hits:
-                hit.release()
             started = True
         if not started:
             _finish(loads, "load")  # so that this step's output reports it

@@ -1,0 +1,5 @@
+import os
+
+from .server import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)
