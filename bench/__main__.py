@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.table import Table
 
 NAMES = ["gpu", "cpu", "match", "pool", "replay"]
+ENGINES = ["sglang", "vllm"]  # each runs in its engine's environment
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.argument("names", nargs=-1, type=click.Choice(NAMES + ENGINES))
 def main(names: tuple[str, ...]) -> None:
-    """Run the named benchmarks, or all. Exits with 1 if a target is missed."""
+    """Run the named benchmarks, or all that need no engine. Exits with 1 if a target is missed."""
     missed = 0
     for name in names or NAMES:
         module = import_module(f"bench.{name}")

@@ -78,10 +78,10 @@ MODELS = {
 }
 
 
-def tiny(kind, path, seed=0):
+def tiny(kind, path, seed=0, **changes):
     name, options = MODELS[kind]
     torch.manual_seed(seed)
-    config = getattr(transformers, name)(**TINY | options)
+    config = getattr(transformers, name)(**TINY | options | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
     return str(path)
 

@@ -412,3 +412,60 @@ def test_bad_calls_name_their_cause_and_change_nothing(pool, running, call, caus
 def test_bad_layers_are_refused_at_attach(pool, layers, cause):
     with pytest.raises(BadInput, match=cause):
         Cache(layers, "m", pool)
+
+
+def test_several_hits_load_as_one_through_a_shared_client(pool, device, running):
+    layers = filled(device=device)
+    stored, chains = [layer.clone() for layer in layers], [chain("a", 3), chain("b", 2)]
+    with Client(pool) as client:
+        with Cache([layers[0], (), layers[1]], "m", client) as cache:
+            cache.store(chains[0], [0, 1, 2]).wait()
+            cache.store(chains[1], [3, 4]).wait()
+            for layer in layers:
+                layer.zero_()
+            with cache.match(chains[0]) as a, cache.match(chains[1]) as b:
+                load = cache.load([b, a.last(cache.space, 2)], [9, 8, 7, 6])
+            load.wait_layer(1)
+            assert torch.equal(layers[0][[9, 8, 7, 6]], stored[0][[3, 4, 1, 2]])
+        assert torch.equal(layers[1][[9, 8, 7, 6]], stored[1][[3, 4, 1, 2]])
+        eventually(lambda: not client.status().leased_pages)
+
+
+def test_a_lookup_may_ask_for_another_window(pool):
+    keys = chain("a", 6)
+    with Cache(filled(), "m", pool, window=1) as cache:
+        cache.store(keys[[0, 2, 3, 4]], range(4)).wait()
+        assert cache.client.lookup([cache.space], keys).tolist() == [1, 3, 4, 5]
+        hit, lengths = cache.client.match_all([cache.space], keys, windows=[3])
+        assert lengths.tolist() == [1, 5] and len(hit.offsets[cache.space]) == 3
+        with pytest.raises(BadInput, match="2 windows for 1 spaces"):
+            cache.client.lookup([cache.space], keys, windows=[1, 1])
+
+
+@pytest.mark.gpu
+def test_trusted_slots_never_make_the_caller_wait_for_the_gpu(pool):
+    layers, keys = filled(device="cuda"), chain("a", 4)
+    stored, slots = layers[1].clone(), torch.zeros(8, dtype=torch.int32, device="cuda")
+    right = torch.arange(3, 11, device="cuda")
+
+    def busy_then_write_slots():
+        slots.zero_()
+        torch.cuda._sleep(10**9)
+        slots.copy_(right)
+        return torch.cuda.current_stream().record_event()
+
+    with Cache(layers, "m", pool) as cache:
+        for _ in range(2):  # a kernel's first use may wait for the GPU, as it is loaded
+            cache.client.flush()
+            layers[1].copy_(stored)
+            busy = busy_then_write_slots()
+            store = cache.store(keys, slots[::2], trusted=True)
+            waited = busy.query()
+            assert store.wait() == 4
+            layers[1].zero_()
+            busy = busy_then_write_slots()
+            with cache.match(keys) as hit:
+                cache.load(hit, slots[1::2], trusted=True).wait_layer(1)
+            waited |= busy.query()
+            assert torch.equal(layers[1][4:11:2], stored[3:11:2])
+    assert not waited

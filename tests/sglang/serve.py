@@ -51,6 +51,7 @@ def adapt_worker():
         "torch_native", lambda *_: handlers.AttnForwardMethod.MLA
     )
 
+    torch.Tensor.pin_memory = lambda tensor: tensor
     for name in "tensor", "zeros", "empty", "ones", "full":
 
         @around(torch, name)  # its LoRA code asks for pinned memory

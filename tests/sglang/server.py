@@ -55,7 +55,7 @@ class SGLang(Server):
     def ask(self, tokens, new=8, **fields):
         sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
         body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True, **fields}
-        began, first = time.perf_counter(), None
+        began, first, info = time.perf_counter(), None, None
         with self.open("/generate", body | {"stream": True}) as reply:
             for line in reply:
                 if line.startswith(b"data: {"):

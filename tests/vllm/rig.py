@@ -127,7 +127,7 @@ class Rig:
         hellos = {(0, rank): w.get_handshake_metadata() for rank, w in enumerate(self.workers)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(hellos)
         self._aggregator, self._names = KVOutputAggregator(ranks), itertools.count()
-        self.replies = {}
+        self.replies, self.checked = {}, True
 
     def request(self, tokens, new=1, **fields):
         sampling = SamplingParams(max_tokens=new, ignore_eos=True)
@@ -174,7 +174,7 @@ class Rig:
         worker.bind_connector_metadata(plan.kv_connector_metadata)
         worker.start_load_kv(None)
         for layer in sorted(self.caches[rank], key=lambda n: (n.split(".")[1], n.endswith("attn"))):
-            for name in names:
+            for name in names * self.checked:
                 self._forward(
                     rank, layer, self.scheduler.requests[name], plan.num_scheduled_tokens[name]
                 )

@@ -205,7 +205,7 @@ def test_requests_finish_when_every_load_fails(start, pool, running, hooked, mon
     engine.ask(tokens)
     engine.forget()
     monkeypatch.setattr(Cache, "load", None)
-    monkeypatch.setattr(engine, "_forward", lambda *args: None)  # its output is thrown away
+    engine.checked = False  # that forward's output is thrown away
     engine.ask(tokens)
     assert engine.workers[0].get_kv_connector_stats().data["failed_loads"] == 1
     settled(running, 3)
