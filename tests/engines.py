@@ -1,4 +1,4 @@
-"""Real engines on the CPU, and tiny seeded models for them."""
+"""Real engines, on a GPU if there is one, and tiny seeded models for them."""
 
 import json
 import os
@@ -19,14 +19,18 @@ from safetensors.torch import save_file
 
 from kvstore import Client
 
-from .support import eventually, run
+from .support import ROOT, eventually, run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 512
+PLUGINS = ROOT / "tests" / "plugins"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPU = DEVICE == "cuda"
 QUIET = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_F32_DEFAULT": "ieee",
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(PLUGINS), os.environ.get("PYTHONPATH")])),
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
 }

@@ -1,7 +1,9 @@
 import os
 
+from ..engines import GPU
 from .serve import stand_in
 from .server import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
-stand_in()
+if not GPU:
+    stand_in()

@@ -1,4 +1,4 @@
-"""SGLang's real pool objects, small and on the CPU, for models that cannot run there."""
+"""SGLang's real pool objects, small, for models that cannot run on a CPU."""
 
 from types import SimpleNamespace
 
@@ -18,8 +18,10 @@ from sglang.srt.server_args import ServerArgs
 from kvstore import page_keys
 from kvstore.connectors.sglang.linker import KVStoreLinker
 
+from ..engines import DEVICE
+
 PAGES = 16
-CPU = {"device": "cpu", "enable_memory_saver": False}
+ON_DEVICE = {"device": DEVICE, "enable_memory_saver": False}
 common._cuda_host_register = lambda *args, **kwargs: None
 
 
@@ -27,7 +29,7 @@ def publish(rank=0, ranks=1, **args):
     """Make this process one rank of a server."""
     runtime_context.reset_context()
     runtime_context.publish(
-        ServerArgs(model_path="dummy", device="cpu", tp_size=ranks, **args),
+        ServerArgs(model_path="dummy", device=DEVICE, tp_size=ranks, **args),
         role="scheduler",
         ranks=runtime_context.SpawnRanks(world_rank=rank),
     )
@@ -39,12 +41,14 @@ def keys(seed, count):
 
 def mha(dtype=torch.bfloat16, layers=3, pages=PAGES, heads=2, width=16, **options):
     return memory_pool.MHATokenToKVPool(
-        pages * 64, 64, dtype, heads, width, layers, **CPU, **options
+        pages * 64, 64, dtype, heads, width, layers, **ON_DEVICE, **options
     )
 
 
 def mla(layers=3, pages=PAGES):
-    return memory_pool.MLATokenToKVPool(pages * 64, 64, torch.bfloat16, 512, 64, layers, **CPU)
+    return memory_pool.MLATokenToKVPool(
+        pages * 64, 64, torch.bfloat16, 512, 64, layers, **ON_DEVICE
+    )
 
 
 def dsa(layers=3, pages=PAGES, **options):
@@ -57,13 +61,13 @@ def dsa(layers=3, pages=PAGES, **options):
         layers,
         index_head_dim=128,
         kv_cache_dim=656,
-        **CPU,
+        **ON_DEVICE,
         **options,
     )
 
 
 def swa():
-    return SWAKVPool(PAGES * 64, PAGES * 64, 64, torch.bfloat16, 2, 16, [0, 2], [1], **CPU)
+    return SWAKVPool(PAGES * 64, PAGES * 64, 64, torch.bfloat16, 2, 16, [0, 2], [1], **ON_DEVICE)
 
 
 def v4(ratios=(0, 4, 128, 4), **options):
@@ -85,7 +89,7 @@ def v4(ratios=(0, 4, 128, 4), **options):
         indexer_head_dim=128,
         layer_num=len(ratios),
         compression_ratios=list(ratios),
-        **CPU,
+        **ON_DEVICE,
         **options,
     )
 
@@ -98,17 +102,17 @@ def mamba(layers=(0, 2)):
         spec_state_size=1,
         cache_params=Mamba2CacheParams(shape=shape, layers=list(layers)),
         mamba_layer_ids=list(layers),
-        **CPU,
+        **ON_DEVICE,
     )
 
 
 def hybrid(**options):
     return memory_pool.HybridLinearKVPool(
-        PAGES * 64, torch.bfloat16, 64, 2, 16, [1, 3], mamba_pool=mamba(), **CPU, **options
+        PAGES * 64, torch.bfloat16, 64, 2, 16, [1, 3], mamba_pool=mamba(), **ON_DEVICE, **options
     )
 
 
-def linker(pool, path, packed=(), sidecar=(), **settings):
+def linker(pool, path, packed=(), sidecar=(), stream=None, **settings):
     components, state = {ComponentType.FULL}, None
     if hasattr(pool, "swa_kv_pool"):
         components.add(ComponentType.SWA)
@@ -130,7 +134,9 @@ def linker(pool, path, packed=(), sidecar=(), **settings):
         mtp_draft_mamba_pools=(),
     )
     config = {"pool": str(path), "weights": "test", **settings}
-    return KVStoreLinker(None, params, components=components, extra_config=config)
+    return KVStoreLinker(
+        None, params, components=components, extra_config=config, forward_stream=stream
+    )
 
 
 def host(pool, layout):

@@ -9,6 +9,9 @@ from unittest.mock import MagicMock
 import torch
 import transformers.utils.import_utils
 
+from kvstore import Cache, Client
+from kvstore.connectors.engines import around
+
 MISSING = ("torchvision", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
 
@@ -34,16 +37,11 @@ def copy_layers(src_layers, dst_layers, src_indices, dst_indices, page_size):
         target[dst_indices] = source[src_indices]
 
 
-def adapt_worker():
+def adapt_to_cpu():
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
     from sglang.srt.mem_cache.pool_host import common, mha, mla
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
-    from sglang.srt.runtime_context import get_parallel
-
-    from kvstore import Cache, Client
-    from kvstore.connectors.engines import around
 
     common._cuda_host_register = lambda *args, **kwargs: None
     mha.transfer_kv_direct = mla.transfer_kv_direct = copy_layers
@@ -66,6 +64,13 @@ def adapt_worker():
                 slots = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.long())
             return attend(backend, query, output, k_cache, v_cache, slots, *args, **kwargs)
 
+
+def add_test_hooks():
+    import delay
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.runtime_context import get_parallel
+
+    delay.seconds = 0.02
     for owner, name in (Client, "match_all"), (Cache, "load"), (Cache, "store"):
 
         @around(owner, name)  # a test names in a file the call that is to fail on rank 1
@@ -95,7 +100,9 @@ def wipe(pool):
 
 
 if __name__ in ("__main__", "__mp_main__"):
-    stand_in()
-    adapt_worker()
+    if not torch.cuda.is_available():
+        stand_in()
+        adapt_to_cpu()
+    add_test_hooks()
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -6,15 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.error import HTTPError
 
-from ..engines import Answer, Server, flags
+from ..engines import DEVICE, GPU, Answer, Server, flags
 from ..support import eventually
 
 ENVIRONMENT = {
-    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_USE_CPU_ENGINE": "0" if GPU else "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "TORCHDYNAMO_DISABLE": "1",
 }
-ON_CPU = """--device cpu --attention-backend torch_native --grammar-backend none --dtype float32
+OPTIONS = f"""--device {DEVICE} --attention-backend {"triton" if GPU else "torch_native"}
+    --grammar-backend none --dtype float32 --sampling-backend pytorch --cuda-graph-max-bs-decode 4
     --page-size 16 --max-total-tokens 4096 --chunked-prefill-size 512 --skip-server-warmup
     --skip-tokenizer-init --enable-metrics --admin-api-key test"""
 HICACHE = """--hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout layer_first
@@ -41,7 +42,7 @@ class SGLang(Server):
     ):
         sized = ["--size", size] if size else []
         ours = flags("sglang", node.path, "--mode", mode, *sized) if mode else []
-        theirs = (ON_CPU + " " + HICACHE * (mode == "hicache")).split()
+        theirs = (OPTIONS + " " + HICACHE * (mode == "hicache")).split()
         launcher = Path(__file__).with_name("serve.py")
         cores = sorted(os.sched_getaffinity(0)) * ranks
         binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, cores[:ranks]))}

@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 from kvstore import BadInput, Cache, Unavailable
 from kvstore.connectors import engines
 
+from ..engines import DEVICE
 from ..support import chain, eventually
 from . import pools
 
@@ -30,6 +31,7 @@ def transfers(linker, keys, pages=None, window=2):
         slots = None if pages is None else torch.tensor(pages[-count:])
         if pages is not None and name != "mamba":
             slots = (slots[:, None] * size + torch.arange(size)).flatten()
+        slots = None if pages is None else slots.to(DEVICE)
         found.append(PoolTransfer(name, device_indices=slots, keys=keys[-count:]))
     return found
 
@@ -194,7 +196,7 @@ def test_nothing_raises_into_the_scheduler(attach, pool):
 
 def test_start_up_errors_name_their_cause(attach, pool, node, caplog, monkeypatch):
     four_bits = memory_pool.MHATokenToKVPoolFP4(
-        1024, 64, torch.float4_e2m1fn_x2, 2, 32, 2, **pools.CPU
+        1024, 64, torch.float4_e2m1fn_x2, 2, 32, 2, **pools.ON_DEVICE
     )
     with pytest.raises(BadInput, match="cannot save MHATokenToKVPoolFP4"):
         attach(four_bits, pool)
@@ -210,3 +212,31 @@ def test_start_up_errors_name_their_cause(attach, pool, node, caplog, monkeypatc
     with caplog.at_level(logging.WARNING):
         engines.engine_version("sglang")
     assert "tested with sglang 0.9, and this is 1.0.1" in caplog.text
+
+
+@pytest.mark.gpu
+def test_copies_follow_the_models_stream_and_the_scheduler_never_waits(attach, pool):
+    device, model = pools.mha(), torch.cuda.Stream()
+    linker, values = attach(device, pool, stream=model), device.v_buffer[2][: 4 * 64]
+
+    def forward(value):
+        with torch.cuda.stream(model):
+            torch.cuda._sleep(10**9)
+            values.fill_(value)
+            return model.record_event()
+
+    for seed in 1, 2:  # a kernel's first use may wait for the GPU, as it is loaded
+        keys = pools.keys(seed, 4)
+        sent = transfers(linker, keys, range(4))
+        busy = forward(seed)
+        assert linker.offload(sent)
+        waited = busy.query()
+        eventually(linker.num_completed_offloads)
+        assert linker.pop_completed_offload() and linker.lookup("r", sent)[-1] == 4
+        busy = forward(0)
+        assert linker.load("r", sent)
+        assert linker.finish_layer_wise_loading(linker.start_layer_wise_loading())
+        waited |= busy.query()
+        with torch.cuda.stream(model):
+            assert (values == seed).all()
+    assert not waited

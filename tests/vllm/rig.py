@@ -27,6 +27,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from ..engines import DEVICE
 from .server import config
 
 full, sliding = (
@@ -113,7 +114,7 @@ class Rig:
         utils.init_none_hash(function)
         self._hasher = utils.get_request_block_hasher(sizes[1], function)
         self.caches = [
-            allocate_kv_cache(p, torch.device("cpu"), KVCacheLayout[layout]) for p in plans
+            allocate_kv_cache(p, torch.device(DEVICE), KVCacheLayout[layout]) for p in plans
         ]
         self.workers = []
         for rank, (plan, caches) in enumerate(zip(plans, self.caches, strict=True)):
@@ -209,7 +210,9 @@ class Rig:
         def content(stop):
             seed = zlib.crc32(tokens[:stop].tobytes() + f"{layer}{shard}".encode())
             shape = cache[0].view(torch.uint8).shape
-            return torch.from_numpy(np.random.default_rng(seed).integers(0, 256, shape, np.uint8))
+            return torch.from_numpy(
+                np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+            ).to(DEVICE)
 
         skipped = keeper.coordinator.single_type_managers[number].get_num_skipped_tokens(start)
         for i in range(max(skipped, 0) // size, start // size):

@@ -1,25 +1,30 @@
 import json
 import sys
 import time
-from pathlib import Path
 
-from ..engines import Answer, Server, flags
-from ..support import ROOT
+from ..engines import GPU, Answer, Server, flags
 
-ENVIRONMENT = {
+ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+ENVIRONMENT = ({} if GPU else ON_CPU) | {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_LOG_STATS_INTERVAL": "1",
 }
-ON_CPU = """--dtype float32 --enforce-eager -cc {"custom_ops":["none"]} --max-model-len 2048
+OPTIONS = """--dtype float32 --max-model-len 2048
     --block-size 32 --kv-cache-memory-bytes 200000000 --skip-tokenizer-init --served-model-name m
-    --worker-extension-cls extension.Extension"""
+    --worker-extension-cls extension.Extension """ + (
+    "--attention-backend TRITON_ATTN "
+    '-cc {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","custom_ops":["none"]}'
+    if GPU
+    else '--enforce-eager -cc {"custom_ops":["none"]}'
+)
 
 
 def config(pool, mode="async"):
@@ -33,11 +38,18 @@ class VLLM(Server):
     READY = "/health"
 
     def __init__(self, model, connector, folder, *options):
-        command = Path(sys.executable).with_name("vllm"), "serve", model, *ON_CPU.split()
+        command = (
+            sys.executable,
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            model,
+            *OPTIONS.split(),
+        )
         super().__init__(
             [*command, "--kv-transfer-config", json.dumps(connector), *options],
             folder,
-            ENVIRONMENT | {"PYTHONPATH": str(ROOT / "tests" / "vllm" / "plugins")},
+            ENVIRONMENT,
         )
 
     def ask(self, tokens, new=8, **fields):

@@ -15,9 +15,9 @@ from vllm.v1.request import RequestStatus
 
 from kvstore import BadInput, Cache, Client
 from kvstore.connectors.vllm import worker
-from kvstore.transfer.cpu import CpuMover
 
 from ..engines import adapter, prompt, settled, tiny, zero_the_pool
+from ..plugins import delay
 from ..support import eventually
 from . import rig
 from .server import config
@@ -40,8 +40,7 @@ def start(model, pool):
 
 @pytest.fixture
 def slow(monkeypatch):
-    copy = CpuMover._copy
-    monkeypatch.setattr(CpuMover, "_copy", lambda *args: (time.sleep(0.02), copy(*args)))
+    monkeypatch.setattr(delay, "seconds", 0.02)
 
 
 @pytest.fixture

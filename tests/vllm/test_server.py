@@ -56,7 +56,7 @@ class TestLlama:
 
     @pytest.fixture
     def server(self, started, node):
-        started.rpc("slow_copies", "0")
+        started.rpc("slow_copies", "0.02")
         started.forget()
         flush(node)
         return started
@@ -156,9 +156,9 @@ class TestLlama:
         assert (again.from_pool, warm.from_pool) == (0, 96) and warm.equals(cold)
         assert settled(node, 6).pages == 6
 
-    def test_new_weights_miss_the_old_pages(self, server, tmp_path):
+    def test_new_weights_miss_the_old_pages(self, server):
         old = server.ask(tokens := prompt(20, 100))
-        server.rpc("reload_weights", weights_path=tiny("llama", tmp_path, 1))
+        server.rpc("update_weights_in_place")
         server.ask(tokens)  # from the old weights' blocks in HBM, which it saves again
         server.forget()
         cold, warm = round_trip(server, tokens)
@@ -173,7 +173,7 @@ def test_mla_is_stored_once_and_tp_1_hits_what_tp_2_stored(node, tmp_path):
         check_hits_are_exact_and_zeros_are_not(server, node)
         cold = server.ask(tokens)
         server.forget()
-    assert node.status().used_bytes == 288 * 4 * 576 * 4
+    assert node.status().used_bytes == 304 * 4 * 576 * 4
     with VLLM(model, connector, tmp_path) as server:
         warm = server.ask(tokens)
     assert warm.from_pool == 288 and warm.equals(cold)
@@ -190,7 +190,9 @@ def test_a_sliding_window_hybrid_on_two_ranks(node, tmp_path, ranks):
 
 def test_dp_ranks_hit_each_others_pages(node, tmp_path):
     model, connector = tiny("llama", tmp_path / "model"), config(node.start("64MiB").path)
-    with VLLM(model, connector, tmp_path, "--data-parallel-size", 2) as server:
+    with VLLM(
+        model, connector, tmp_path, "--data-parallel-size", 2, "--api-server-count", 1
+    ) as server:
         server.headers["X-data-parallel-rank"] = "0"
         cold = server.ask(tokens := prompt(1, 300))
         settled(node, 9)

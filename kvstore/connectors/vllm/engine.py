@@ -3,9 +3,8 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.engine.core import EngineCore
 
@@ -71,17 +70,21 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not callable(value)}
 
 
+class Loaded(NamedTuple):
+    number: int
+    changed: float  # when its files were
+    flushes: int  # of HBM, before it
+
+
 class Adapters:
     """vLLM's hashes have an adapter's name and path, but nothing of its weights."""
 
     def __init__(self, run: str) -> None:
         self._run, self._started, self._flushes = run, started(), 0
-        self._loads: Counter[str] = Counter()
+        self._loads: dict[str, Loaded] = {}
         self._fingerprints: dict[str, str | None] = {}
 
     def salt(self, adapter: Any) -> bytes:
-        """Files that are newer than the engine may not be what it has loaded. Their pages last
-        only until the files change, the adapter is loaded again or vLLM drops its own KV."""
         path = adapter.lora_path
         checkpoint = Checkpoint(path)
         changed = checkpoint.changed()
@@ -90,11 +93,21 @@ class Adapters:
                 self._fingerprints[path] = checkpoint.fingerprint(self._started)
             if fingerprint := self._fingerprints[path]:
                 return bytes.fromhex(fingerprint)
-        loads = self._loads[adapter.lora_name]
-        return bytes.fromhex(digest(self._run, adapter.lora_int_id, changed, loads, self._flushes))
+        # Newer files may not be what the workers have, so their pages serve this load of it alone.
+        # HBM may keep an earlier load's KV until a flush, and a worker may reread changed files.
+        load, flushes = self._loads.get(adapter.lora_name), self._flushes
+        if load and load.changed == changed:
+            flushes = min(flushes, load.flushes + 1)
+        return bytes.fromhex(digest(self._run, adapter.lora_int_id, changed, load, flushes))
 
-    def loaded(self, name: str) -> None:
-        self._loads[name] += 1
+    def loading(self, adapter: Any) -> None:
+        before = self._loads.get(adapter.lora_name)
+        number, changed = (
+            before.number + 1 if before else 0,
+            Checkpoint(adapter.lora_path).changed(),
+        )
+        self._loads[adapter.lora_name] = Loaded(number, changed, self._flushes)
+        self.salt(adapter)  # reads its files now, and not in a request
 
     def flushed(self) -> None:
         self._flushes += 1

@@ -94,7 +94,8 @@ class Planner:
             self._identity.flushed()  # it has just dropped its own, as it does when none is in use
 
     def adapter_changing(self, adapter: Any) -> None:
-        self._adapters.loaded(adapter.lora_name)
+        with survived("look at an adapter"):
+            self._adapters.loading(adapter)
         for progress in self._requests.values():
             if progress.salt and progress.request.lora_request.lora_name == adapter.lora_name:
                 progress.salt, progress.due = None, NEVER  # it may go on with other weights

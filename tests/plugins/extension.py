@@ -1,13 +1,10 @@
 """Methods for vLLM's workers, which the tests call through /collective_rpc."""
 
-import time
-
+import delay
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from kvstore.transfer.cpu import CpuMover
-
-copy = CpuMover._copy
+delay.seconds = 0.02
 
 
 class Extension:
@@ -18,5 +15,10 @@ class Extension:
         for cache in self.model_runner.kv_caches:
             cache.zero_()
 
+    @torch.inference_mode()
+    def update_weights_in_place(self):
+        """As a trainer's extension would. vLLM's own reload_weights fails on a CPU."""
+        self.model_runner.get_model().model.embed_tokens.weight.neg_()
+
     def slow_copies(self, seconds):
-        CpuMover._copy = lambda *args: (time.sleep(float(seconds)), copy(*args))
+        delay.seconds = float(seconds)
