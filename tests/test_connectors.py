@@ -61,6 +61,7 @@ def test_files_that_the_engine_may_not_have_read_give_no_fingerprint(tmp_path):
     (tmp_path / "current").symlink_to(model)
     assert Checkpoint(str(model)).fingerprint(loaded)
     assert Checkpoint(str(tmp_path / "current")).fingerprint(loaded) is None
+    assert Checkpoint(str(model.rename(tmp_path / "live"))).fingerprint(loaded) is None
 
 
 def test_namespaces_are_shared_only_where_the_weights_are_known(tmp_path, monkeypatch, caplog):
@@ -74,7 +75,7 @@ def test_namespaces_are_shared_only_where_the_weights_are_known(tmp_path, monkey
     a, rank, b = (Identity("m", run, "bf16", [files], None) for run in "aab")
     assert names(a, rank, b) == 1 and names(a, Identity("m", "a", "fp8", [files], None)) == 2
     assert names(*(Identity("m", run, "", None, "named") for run in "ab")) == 1
-    assert not caplog.text
+    assert "cannot tell" not in caplog.text
     assert names(*(Identity("m", run, "", None, None) for run in "ab")) == 2
     assert "cannot tell which weights" in caplog.text
     seen = [a.namespace]
@@ -91,7 +92,7 @@ def test_namespaces_are_shared_only_where_the_weights_are_known(tmp_path, monkey
         seen.append(a.namespace)
 
 
-def test_options_that_change_the_kv_count_and_others_do_not():
+def test_options_that_change_the_kv_count_and_others_do_not(monkeypatch):
     kept = [
         "kv_cache_dtype",
         "quantization",
@@ -100,7 +101,9 @@ def test_options_that_change_the_kv_count_and_others_do_not():
         "revision",
     ]
     others = ["tp_size", "port", "num_gpu_blocks_override", "served_model_name", "random_seed"]
-    assert [*relevant(dict.fromkeys(kept + others, 1))] == kept
+    monkeypatch.setenv("SGLANG_DISABLE_DSA_INDEXER_FUSION", "1")
+    found = dict(relevant(dict.fromkeys(kept + others, False)))
+    assert found.keys() == {*kept, "SGLANG_DISABLE_DSA_INDEXER_FUSION"}
 
 
 def test_wrong_settings_are_named():

@@ -32,7 +32,7 @@ class Checkpoint:
     def __init__(
         self, name: str, revision: str | None = None, downloads: str | None = None
     ) -> None:
-        self._path = Path(name).expanduser()
+        self._path = Path(name).expanduser().absolute()
         self._local = self._path.exists()
         for landmark in () if self._local else LANDMARKS:
             with suppress(ValueError):  # not a name on the Hub
@@ -46,8 +46,11 @@ class Checkpoint:
         """When a file was last written or replaced. The Hub's cache never does either."""
         if not self._local:
             return 0.0
-        links = [path for path in (self._path, *self._path.parents) if path.is_symlink()]
-        stats = [*map(os.lstat, links + self.files), *map(os.stat, self.files)]
+        stats = [*map(os.lstat, self.files), *map(os.stat, self.files)]
+        for path in self._path, *self._path.parents:
+            # A new entry sets both times of a directory. Renaming the directory sets only one.
+            if path.is_symlink() or path.stat().st_ctime != path.stat().st_mtime:
+                stats.append(path.lstat())
         return max((stat.st_ctime for stat in stats), default=0.0)
 
     def fingerprint(self, loaded_after: float) -> str | None:

@@ -40,7 +40,14 @@ def args() -> None:
     show_default=True,
     help="Load during prefill, load before it, or serve HiCache as its storage.",
 )
-def sglang(pool: str, size: int | None, mode: str) -> None:
+@click.option(
+    "--page-size",
+    type=click.IntRange(1),
+    default=64,
+    show_default=True,
+    help="Tokens in a page. Small ones slow lookups, but some Mamba hybrids start only with 1.",
+)
+def sglang(pool: str, size: int | None, mode: str, page_size: int) -> None:
     """For sglang.launch_server."""
     if mode == "hicache":
         backend = {
@@ -70,7 +77,7 @@ def sglang(pool: str, size: int | None, mode: str) -> None:
             "--unified-cache-external-linker-config",
             linker,
         ]
-    _echo("--page-size=64", *flags)
+    _echo(f"--page-size={page_size}", *flags)
 
 
 @args.command(cls=options.Command)

@@ -1,5 +1,6 @@
 """The namespace of a running engine: what decides its KV, through weight updates too."""
 
+import json
 import logging
 import os
 import re
@@ -7,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from typing import Any
 
-import msgspec
 import psutil
 import torch
 
@@ -18,14 +18,15 @@ log = logging.getLogger("kvstore")
 # The options and environment variables whose names say that they change the KV's bytes. One too
 # many here costs only the sharing between servers that differ in it.
 OPTIONS = re.compile(
-    r"dtype|quant|rope|fp[48]\b|fp[48]_indexer|(?<!gpu_blocks)_override|revision|load_format"
-    r"|loader_extra|model_impl|config_(format|path|parser)|decrypted|attention_backend|loop"
-    r"|replay|engram|sliding_window|mm_process(or)?_(config|kwargs)|video_pruning|media_io"
+    r"dtype|quant|rope|indexer|(?<!gpu_blocks)_override|revision|load_format|loader_extra"
+    r"|model_impl|config_(format|path|parser)|attention_backend|loop|replay|engram|sliding_window"
+    r"|mm_process(or)?_(config|kwargs)|video_pruning|media_io|interpolation|weight_version$"
     r"|^(model|model_path|model_weights|convert|runner|is_embedding|context_length)$"
-    r"|weight_version$|speculative_(algorithm|draft_model)|dllm_algorithm|forward_hooks|^kt_[wm]"
+    r"|speculative_(algorithm|draft_model)|dllm_algorithm|forward_hooks|^kt_[wm]"
 )
 VARIABLES = re.compile(
-    r"(SGLANG|VLLM)_.*(KV.*(LAYOUT|SCALE|DTYPE)|FP[48]|QUANT|ROPE|SHUFFLE|UE8M0)"
+    r"(SGLANG|VLLM)_.*(KV.*(LAYOUT|SCALE|DTYPE)|FP[48]|QUANT|ROPE|SHUFFLE|UE8M0|INDEXER|INDEX_K"
+    r"|USE_AITER)"
 )
 # The formats in which an engine reads the files that its model's name leads to.
 FROM_FILES = re.compile(
@@ -40,11 +41,18 @@ def started() -> float:
 
 
 def digest(*facts: object) -> str:
-    return sha256(msgspec.json.encode(facts, enc_hook=repr, order="sorted")).hexdigest()
+    def text(value: object) -> object:
+        if isinstance(value, set | frozenset):
+            return sorted(map(str, value))
+        return re.sub(r" at 0x\w+", "", repr(value))  # such as a function that changes a config
+
+    return sha256(json.dumps(facts, default=text).encode()).hexdigest()
 
 
-def relevant(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value and OPTIONS.search(name)}
+def relevant(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Those of an engine's options, and of its environment, that decide its KV."""
+    found = [item for item in options.items() if OPTIONS.search(item[0])]
+    return sorted(found + [item for item in os.environ.items() if VARIABLES.match(item[0])])
 
 
 class Identity:
@@ -63,7 +71,7 @@ class Identity:
         checkpoints: Iterable[Checkpoint] | None,
         name: str | None,
     ) -> None:
-        self.run, self._model = run, "".join(filter(str.isprintable, model))[-200:]
+        self._run, self._model = run, "".join(filter(str.isprintable, model))[-200:]
         prints = [each.fingerprint(started()) for each in checkpoints or ()]
         if not name and not (prints and all(prints)):
             name = run
@@ -73,14 +81,15 @@ class Identity:
                 'them, restart or name the weights with the "weights" setting',
                 self._model,
             )
-        variables = {key: value for key, value in os.environ.items() if VARIABLES.match(key)}
-        self._before = digest(facts, variables, bool(torch.version.hip), prints, name)
+        self._before = digest(facts, bool(torch.version.hip), prints, name)
         self._move(self._before, mixed=False)
 
     def changing(self) -> None:
         """The weights are about to change. The engine may keep KV of the old ones for a while."""
+        if not self._mixed:
+            log.info("kvstore: the weights may be changing, so the pool's pages no longer apply")
         self._before = self._weights
-        self._move(digest(self._weights, self.run), mixed=True)
+        self._move(digest(self._weights, self._run), mixed=True)
 
     def changed_to(self, version: str, checkpoint: Checkpoint, loaded_after: float) -> None:
         """The last change came from files. Servers that made the same ones can share pages."""
@@ -94,6 +103,6 @@ class Identity:
 
     def _move(self, weights: str, mixed: bool) -> None:
         self._weights, self._mixed = weights, mixed
-        self.namespace = f"{self._model}@{digest(weights, mixed and self.run)[:32]}"
+        self.namespace = f"{self._model}@{digest(weights, mixed and self._run)[:32]}"
         if not mixed:
             log.info("kvstore namespace: %s", self.namespace)

@@ -9,16 +9,16 @@ delay.seconds = 0.02
 
 class Extension:
     @torch.inference_mode()
-    def wipe(self):
+    def flush_kv(self):
         """So that only a load can bring the right bytes back."""
         get_kv_transfer_group().unregister_kv_caches()  # waits for saves
         for cache in self.model_runner.kv_caches:
             cache.zero_()
 
     @torch.inference_mode()
-    def update_weights_in_place(self):
+    def sync_params(self):
         """As a trainer's extension would. vLLM's own reload_weights fails on a CPU."""
         self.model_runner.get_model().model.embed_tokens.weight.neg_()
 
-    def slow_copies(self, seconds):
+    def init_delay(self, seconds):
         delay.seconds = float(seconds)

@@ -26,7 +26,7 @@ def attach():
 def transfers(linker, keys, pages=None, window=2):
     """What the tree sends for `keys`, which lie in `pages`."""
     found, size = [], linker._page
-    for name in linker.pools:
+    for name in sorted(linker._sources):
         count = {"kv": len(keys), "swa": window, "mamba": 1}[name]
         slots = None if pages is None else torch.tensor(pages[-count:])
         if pages is not None and name != "mamba":
@@ -126,12 +126,13 @@ def test_mla_ranks_split_the_writes_and_gqa_ranks_do_not(attach, pool, running):
     assert linkers[0].lookup("r", transfers(linkers[0], keys))[-1] == 8
 
 
-def test_ranks_split_only_with_those_on_their_node(attach, pool, running):
+@pytest.mark.parametrize("cp", [1, 4])
+def test_ranks_split_only_with_those_on_their_node(attach, pool, running, cp):
     for rank in 2, 3:
-        pools.publish(rank, 4, nnodes=2)
+        pools.publish(rank, 4, nnodes=2, attn_cp_size=cp)
         linker = attach(pools.mla(), pool)
         assert offload(linker, transfers(linker, pools.keys(1, 8), range(8)))
-    assert running.status().pages == 8
+    assert [space.pages for space in running.status().spaces] == [8]
 
 
 def test_kv_of_another_dtype_misses(attach, pool):

@@ -99,9 +99,9 @@ class Rig:
             enforce_eager=True,
             kv_transfer_config=KVTransferConfig(**connector),
             num_gpu_blocks_override=blocks,
-            tensor_parallel_size=ranks,
             **options,
         ).create_engine_config()
+        cfg.parallel_config.tensor_parallel_size = ranks  # all in this process, on one device
         cfg.cache_config.kv_cache_layout = layout
         every = [layers] * ranks
         groups = planning.get_global_kv_cache_groups(cfg, every)

@@ -9,6 +9,7 @@ ON_CPU = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # any value lets DP ranks share a NUMA node
 }
 ENVIRONMENT = ({} if GPU else ON_CPU) | {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -72,5 +73,5 @@ class VLLM(Server):
 
     def forget(self):
         """Wait for its saves, then drop and wipe its own KV."""
-        self.rpc("wipe")
+        self.rpc("flush_kv")
         assert json.loads(self.call("/reset_prefix_cache", {}))["success"]

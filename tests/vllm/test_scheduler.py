@@ -103,6 +103,20 @@ def test_another_dtype_layout_tp_size_or_override_misses(start):
     assert [each.ask(tokens) for each in others] == [0] * 4
 
 
+@pytest.mark.parametrize("layers", [rig.mamba, rig.windows])
+def test_the_next_turn_loads_what_was_generated(start, layers):
+    engine = start(layers())
+    first = engine.add(prompt(1, 100), 200)
+    engine.finish()
+    engine.forget()
+    assert engine.ask([*first.all_token_ids, *prompt(2, 50)]) == 288
+
+
+def test_it_works_without_vllms_own_prefix_cache(start):
+    engine = start(rig.gqa(), enable_prefix_caching=False)
+    assert [engine.ask(prompt(1, 100)) for _ in range(2)] == [0, 96]
+
+
 def test_another_image_misses(start):
     engine, tokens = start(rig.gqa()), prompt(1, 100)
 
@@ -205,9 +219,9 @@ def test_requests_finish_when_every_load_fails(start, pool, running, hooked, mon
     engine.forget()
     monkeypatch.setattr(Cache, "load", None)
     engine.checked = False  # that forward's output is thrown away
-    engine.ask(tokens)
+    engine.ask(tokens + prompt(2, 100))
     assert engine.workers[0].get_kv_connector_stats().data["failed_loads"] == 1
-    settled(running, 3)
+    assert settled(running, 3).pages == (3 if mode == "layerwise" else 6)
 
 
 def test_the_losing_child_of_multi_connector_stays_silent(start, pool, node, running, monkeypatch):
@@ -233,6 +247,9 @@ def test_start_up_errors_name_their_cause(start, pool, node, caplog, monkeypatch
         start(rig.mamba(cached=False))
     with pytest.raises(BadInput, match=r"layers\.0\.mixer .* does not wait for layer-wise loads"):
         start(rig.mamba(), connector=config(pool, "layerwise"))
+    with pytest.raises(BadInput, match="may depend on later ones"):
+        whole = {"enable_chunked_prefill": False, "max_num_batched_tokens": 4096}
+        start(rig.gqa(), enable_prefix_caching=False, **whole)
     with pytest.raises(BadInput, match="RSWAManager"):
         start({"layers.0.attn": managers.RSWAManager.layer_config(rig.attention(), rswa_window=64)})
     with pytest.raises(BadInput, match="unknown field `layer_wise`"):

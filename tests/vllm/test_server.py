@@ -56,7 +56,7 @@ class TestLlama:
 
     @pytest.fixture
     def server(self, started, node):
-        started.rpc("slow_copies", "0.02")
+        started.rpc("init_delay", "0.02")
         started.forget()
         flush(node)
         return started
@@ -92,7 +92,7 @@ class TestLlama:
         alone = [server.ask(each, 50) for each in prompts]
         server.forget()
         flush(node)
-        server.rpc("slow_copies", "0.3")
+        server.rpc("init_delay", "0.3")
         before = server.metric("vllm:num_preemptions_total")
         for _ in range(2):  # the second time, from the pages that the first saved
             with ThreadPoolExecutor(3) as threads:
@@ -106,7 +106,7 @@ class TestLlama:
     def test_aborts_in_mid_transfer(self, server, node):
         cold = server.ask(tokens := prompt(5, 200))
         server.forget()
-        server.rpc("slow_copies", "1.5")
+        server.rpc("init_delay", "1.5")
         for each in tokens, prompt(6, 200):  # a load, then a save
             body = {"model": "m", "prompt": each, "max_tokens": 50, "stream": True}
             with server.open("/v1/completions", body):
@@ -121,7 +121,7 @@ class TestLlama:
         prompts = [prompt(seed, 100) for seed in range(10, 14)]
         cold = [server.ask(each, 2) for each in prompts]
         server.forget()
-        server.rpc("slow_copies", "1")
+        server.rpc("init_delay", "1")
         with ThreadPoolExecutor(1) as threads:
             answers = threads.map(lambda each: server.ask(each, 2), prompts)
             eventually(lambda: node.status().leased_pages)
@@ -158,7 +158,7 @@ class TestLlama:
 
     def test_new_weights_miss_the_old_pages(self, server):
         old = server.ask(tokens := prompt(20, 100))
-        server.rpc("update_weights_in_place")
+        server.rpc("sync_params")
         server.ask(tokens)  # from the old weights' blocks in HBM, which it saves again
         server.forget()
         cold, warm = round_trip(server, tokens)

@@ -26,7 +26,7 @@ def buffers(params: Any, components: Any) -> list[Buffer]:
     allocator, page = params.token_to_kv_pool_allocator, params.page_size
     pool = allocator.get_kvcache()
     if get_parallel().attn_dcp_size > 1:
-        raise _refusal(pool, "--dcp-size spreads its pages over ranks")
+        raise BadInput("kvstore does not support --dcp-size")
     drafts = params.sidecar_draft_device_pools
     if type(pool).__name__ == "DeepSeekV4TokenToKVPool":
         found = list(_resolved(pool, params, components))

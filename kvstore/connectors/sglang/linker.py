@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
+    OffsetLayerCounter,
     UnifiedCacheLinker,
     UnifiedCacheLinkerWrapper,
 )
@@ -90,8 +91,9 @@ class KVStoreLinker(UnifiedCacheLinker):
         forward_stream: Any = None,
     ) -> None:
         settings, found = Settings.parse(extra_config), buffers(params, components)
-        self.pools = dict.fromkeys(buffer.source for buffer in found)
-        if KV not in self.pools:
+        self._sources = {buffer.source for buffer in found}
+        self.pools = dict.fromkeys([*self._sources, "draft"])  # the pools that wait for layers
+        if KV not in self._sources:
             raise BadInput("the kvstore linker needs a model with some full-attention layers")
         self.forward_stream, self._page = forward_stream, params.page_size
         self.layer_done_counter = LayerCounter(max(buffer.layer for buffer in found) + 1)
@@ -125,6 +127,9 @@ class KVStoreLinker(UnifiedCacheLinker):
         self._waiter = ThreadPoolExecutor(1, "kvstore-prefetch")
         self._closed = threading.Event()
         threading.Thread(target=self._let_go, name="kvstore-holds", daemon=True).start()
+
+    def draft_layer_counter(self) -> Any:
+        return OffsetLayerCounter(self.layer_done_counter, self.layer_done_counter.num_layers - 1)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         with survived("lookup"):
@@ -281,7 +286,7 @@ class KVStoreLinker(UnifiedCacheLinker):
             raise Error("a hit that was not loaded in time has left the pool")
         slots = {
             name: torch.cat([self._slots(name, each[name].device_indices) for _, each in queued])
-            for name in self.pools
+            for name in self._sources
         }
         loads: list[Load] = []
         try:

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..settings import Settings
+from .engine import check
 from .messages import Done, Hello, Step
 from .planner import Planner
 from .stats import Metrics, Stats
@@ -33,6 +34,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings = VllmSettings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        check(vllm_config)
         self._layerwise = settings.layerwise
         self._half: Planner | Worker
         if role == KVConnectorRole.SCHEDULER:
@@ -73,7 +75,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Hello]) -> None:
-        self.kvstore_planner.meet(metadata.values())
+        self.kvstore_planner.meet([metadata[rank] for rank in sorted(metadata)])
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self.kvstore_planner.bind(kv_cache_manager)

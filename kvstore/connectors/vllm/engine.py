@@ -8,66 +8,89 @@ from typing import Any, NamedTuple
 
 from vllm.v1.engine.core import EngineCore
 
+from ...errors import BadInput
 from ..checkpoint import Checkpoint
 from ..engines import around, engine_version
 from ..identity import FROM_FILES, Identity, digest, relevant, started
 
 log = logging.getLogger("kvstore")
 
-# Workers load weights by calls with such names, those of users' worker extensions included.
-WRITES_WEIGHTS = re.compile(
-    r"(?!get_|check_|compute_|has_|supports_|save_|init_|shutdown_).*(weight|load_model)"
-    r"|apply_model|update_config"
+# Trainers' worker extensions write weights by calls of any name, so only these are trusted.
+LEAVES_WEIGHTS = re.compile(
+    r"(get|check|compute|has|supports|list|report|save|init|shutdown|release|flush|notify)_"
+    r"|synchronize_device|update_max_model_len|\w*profile$"
 )
 
 
-def identify(config: Any, weights: str | None) -> Identity:
-    model, loading, drafting = config.model_config, config.load_config, config.speculative_config
-    models = [model]
-    if drafting and drafting.draft_model_config not in (None, model):
-        models.append(drafting.draft_model_config)
-    parts = [
-        *models,
-        loading,
-        config.cache_config,
-        config.attention_config,
-        model.multimodal_config,
-    ]
-    options = [relevant(vars(part)) for part in parts if part]
+def check(config: Any) -> None:
+    """Refuse what would give false hits, or make ranks disagree."""
+    model, ranks = config.model_config, config.parallel_config
+    if ranks.prefill_context_parallel_size > 1:
+        raise BadInput("kvstore does not support --prefill-context-parallel-size")
+    if ranks.distributed_executor_backend == "external_launcher" and ranks.world_size > 1:
+        raise BadInput("kvstore does not support external_launcher: each rank schedules alone")
+    # Without prefix caching, vLLM's hashes need not stand for the KV. If it can prefill in chunks,
+    # the KV depends on nothing after its prefix. On a CPU it has neither for MLA.
+    causal = config.scheduler_config.enable_chunked_prefill and model.is_prefix_caching_supported
+    causal |= model.use_mla and config.device_config.device_type == "cpu"
+    unhashed = model.multimodal_config and not model.multimodal_config.mm_processor_cache_gb
+    if not config.cache_config.enable_prefix_caching and (unhashed or not causal):
+        raise BadInput(
+            "with these settings kvstore needs --enable-prefix-caching, which is off: "
+            + ("images are not hashed" if unhashed else "a token's KV may depend on later ones")
+        )
+
+
+def facts(config: Any) -> str:
+    """Ask a worker: building the model changes the config, and only TP=1 shows the scheduler."""
+    model, drafting = config.model_config, config.speculative_config
+    parts = config.load_config, config.cache_config, config.attention_config
     rope = repr(getattr(model.hf_text_config, "rope_parameters", None))
-    facts = [
-        "vllm",
-        engine_version("vllm"),
-        [_plain(each) for each in options],
-        [each.hf_config.to_json_string() for each in models],
-        re.search("longrope|dynamic|'su'", rope) and model.max_model_len,  # these scale with it
+    return digest(
+        [
+            relevant(vars(part))
+            for part in (*_models(config), *parts, model.multimodal_config)
+            if part
+        ],
+        [each.hf_config.to_dict() for each in _models(config)],
+        model.max_model_len if re.search("longrope|dynamic|'su'", rope) else None,
         drafting and drafting.method,
-    ]
-    checkpoints = [
-        Checkpoint(each.model_weights or each.model, each.revision, loading.download_dir)
-        for each in models
-    ]
-    # A rank that joins a running server copies whatever weights the others have by then.
-    joined = os.environ.get("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "0") != "0"
-    algorithm = config.cache_config.prefix_caching_hash_algo
+    )
+
+
+def _models(config: Any) -> list[Any]:
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    return [config.model_config, *[draft] * bool(draft)]
+
+
+def run_id(config: Any) -> str:
+    """Ray adds each DP rank to the id. A rank that joins later has missed the others' updates."""
+    return digest(re.sub(r"(_dp\d+)+$", "", config.instance_id), _joined() and started())
+
+
+def _joined() -> bool:
+    return os.environ.get("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "0") != "0"
+
+
+def identify(config: Any, facts: str, weights: str | None) -> Identity:
+    loading, algorithm = config.load_config, config.cache_config.prefix_caching_hash_algo
     if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
         log.warning(
             "--prefix-caching-hash-algo %s is seeded anew at each start, so kvstore's pages will "
             "not survive a restart or serve other servers; use sha256, or set PYTHONHASHSEED",
             algorithm,
         )
+    checkpoints = [
+        Checkpoint(each.model_weights or each.model, each.revision, loading.download_dir)
+        for each in _models(config)
+    ]
     return Identity(
-        model.model,
-        digest(config.instance_id, joined and started()),
-        facts,
-        checkpoints if FROM_FILES.fullmatch(str(loading.load_format)) and not joined else None,
-        None if joined else weights,
+        config.model_config.model,
+        run_id(config),
+        ["vllm", engine_version("vllm"), facts],
+        checkpoints if FROM_FILES.fullmatch(str(loading.load_format)) and not _joined() else None,
+        None if _joined() else weights,
     )
-
-
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    """A function that overrides the model's config shows in that config, and has no stable name."""
-    return {name: value for name, value in options.items() if not callable(value)}
 
 
 class Loaded(NamedTuple):
@@ -122,7 +145,7 @@ def _planners(core: Any) -> list[Any]:
 
 @around(EngineCore, "collective_rpc")
 def _(call: Callable[..., Any], core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(method, str) or WRITES_WEIGHTS.match(method):
+    if not (isinstance(method, str) and LEAVES_WEIGHTS.match(method)):
         for planner in _planners(core):
             planner.weights_changing()
     return call(core, method, *args, **kwargs)

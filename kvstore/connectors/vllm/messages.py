@@ -16,6 +16,7 @@ from ...space import Space
 @dataclass
 class Hello(KVConnectorHandshakeMetadata):
     pool: str
+    facts: str
     spaces: list[Space]
 
 

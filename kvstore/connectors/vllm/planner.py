@@ -18,7 +18,7 @@ from ...space import Space
 from ..engines import around, survived
 from ..holds import Holds
 from ..settings import Settings
-from .engine import Adapters, identify
+from .engine import Adapters, identify, run_id
 from .groups import groups
 from .messages import Hello, LoadJob, Pages, SaveJob, Step
 
@@ -50,25 +50,30 @@ class Planner:
         sizes: tuple[int, int] = resolve_kv_cache_block_sizes(cache_config, config)
         self._align, self._hashed = sizes
         self._unit = gcd(*(group.tokens for group in self._groups))
-        self._client, self._identity = settings.connect(), identify(config, settings.weights)
+        self._client, self._config, self._weights = settings.connect(), config, settings.weights
         self._holds = Holds(self._client, config.parallel_config.data_parallel_size)
-        self._adapters = Adapters(self._identity.run)
+        self._adapters = Adapters(run_id(config))
         self._spaces: list[Space] = []
         self._workers = 0
         self._requests: dict[str, Progress] = {}
+        self._mambas = [group.id for group in self._groups if group.mamba]
+        self._ended: list[tuple[Progress, int]] = []
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count()
         self._step = Step("")
         self.counts: Counter[str] = Counter()
 
-    def meet(self, workers: Iterable[Hello]) -> None:
-        hellos, connection = list(workers), self._client.connection
+    def meet(self, hellos: list[Hello]) -> None:
+        """vLLM calls this before any request, and again when it wakes."""
+        connection = self._client.connection
         if any(hello.pool != connection.header.id for hello in hellos):
             raise BadInput(
                 f"some workers do not share the scheduler's pool at {connection.directory.path}; "
                 "kvstore needs all TP and PP ranks of an engine on one node"
             )
         self._spaces = [*dict.fromkeys(space for hello in hellos for space in hello.spaces)]
+        if not self._workers:
+            self._identity = identify(self._config, hellos[0].facts, self._weights)
         self._workers = len(hellos)
 
     def bind(self, manager: Any) -> None:
@@ -173,11 +178,15 @@ class Planner:
                 pages = self._states(progress, offers.get(name, ()))
                 if name in scheduled:
                     pages += self._filled(progress, scheduled[name], state)
-                if pages:
-                    held = [self._blocks.blocks[i] for each in pages for i in each.blocks]
-                    self._blocks.touch(held)  # so that neither preemption nor an abort frees them
-                    step.saves.append(SaveJob(self._add(Job(self._workers, blocks=held)), pages))
+                self._save(step, pages)
+        while self._ended:
+            self._save(step, self._last_states(*self._ended.pop()))
         return step
+
+    def _save(self, step: Step, pages: list[Pages]) -> None:
+        if held := [self._blocks.blocks[i] for each in pages for i in each.blocks]:
+            self._blocks.touch(held)  # so that neither preemption nor an abort frees them
+            step.saves.append(SaveJob(self._add(Job(self._workers, blocks=held)), pages))
 
     def finished(self, numbers: list[int]) -> None:
         for number in numbers:
@@ -192,10 +201,14 @@ class Planner:
         """Returns where its prompt's tokens came from."""
         self._holds.drop(request.request_id)
         progress = self._requests.pop(request.request_id, None)
-        return progress.tokens_from if progress else None
+        if not progress:
+            return None
+        if self._mambas and progress.due != NEVER and progress.saved > request.num_prompt_tokens:
+            self._ended.append((progress, progress.saved))
+        return progress.tokens_from
 
     def busy(self) -> bool:
-        return bool(self._jobs or self._step.drain)
+        return bool(self._jobs or self._ended or self._step.drain)
 
     def will_free_blocks(self) -> bool:
         return any(b.ref_cnt == 1 for job in self._jobs.values() for b in job.blocks or ())
@@ -258,6 +271,13 @@ class Planner:
             for group, block, tokens in offers
             if tokens == self._whole(progress.request, tokens)
         ]
+
+    def _last_states(self, progress: Progress, tokens: int) -> list[Pages]:
+        """vLLM keeps one state from a request's generated tokens as it frees it, with no offer."""
+        block_hash = progress.request.block_hashes[tokens // self._hashed - 1]
+        found = self._blocks.get_cached_block(block_hash, self._mambas) or ()
+        pairs = zip(self._mambas, found, strict=False)
+        return self._states(progress, [(group, block.block_id, tokens) for group, block in pairs])
 
     def _add(self, job: Job) -> int:
         self._jobs[number := next(self._numbers)] = job

@@ -1,5 +1,6 @@
 """A worker's half: it runs the scheduler's loads and saves."""
 
+import logging
 import re
 from collections import defaultdict
 from contextlib import ExitStack
@@ -15,8 +16,11 @@ from ...transfer.cache import Cache
 from ...transfer.operations import Load, Store
 from ..engines import survived
 from ..settings import Settings
+from .engine import facts
 from .groups import groups, views
 from .messages import Hello, LoadJob, Step
+
+log = logging.getLogger("kvstore")
 
 UNNAMED = "unnamed"  # each step brings the namespace
 
@@ -32,6 +36,7 @@ class Worker:
         self._layers: dict[str, int] = {}
         self._last = 0
         self._unhooked: set[int] = set()  # layers whose hook has never been called
+        self._sound = True  # no forward has run on blocks that failed to load
         self.done: list[int] = []
         self.bad_blocks: set[int] = set()
         self.counts: dict[str, float] = defaultdict(int)
@@ -40,8 +45,6 @@ class Worker:
         self.detach()
         ranks, found = self._config.parallel_config, views(self._cache_config, caches)
         size, spread = ranks.tensor_parallel_size, ranks.decode_context_parallel_size
-        if ranks.prefill_context_parallel_size > 1:
-            raise BadInput("kvstore does not support --prefill-context-parallel-size")
         modules = self._config.compilation_config.static_forward_context
         self._layers = _positions([name for group in found for name in group])
         if self._layerwise:
@@ -73,7 +76,7 @@ class Worker:
 
     def hello(self) -> Hello:
         spaces = [cache.space for cache, _ in self._caches.values()]
-        return Hello(self._client.connection.header.id, spaces)
+        return Hello(self._client.connection.header.id, facts(self._config), spaces)
 
     def load(self, step: Step) -> None:
         """Loads that one forward waits for go as one. Others go apart, to end when they can."""
@@ -97,7 +100,7 @@ class Worker:
             self._name(step)
             self._saves.append((job.number, stores := []))
             for pages in job.pages:
-                if pages.group in self._caches:
+                if pages.group in self._caches and self._sound:
                     cache, split = self._caches[pages.group]
                     with survived("store"):
                         store = cache.store(
@@ -157,6 +160,9 @@ class Worker:
             started = True
         if not started:
             _finish(loads, "load")  # so that this step's output reports it
+            if self._layerwise:  # queued steps build on this one, and would publish the damage
+                self._sound = False
+                log.error("kvstore saves nothing more from this worker: a layer-wise load failed")
         self._loads.append((jobs, loads, started))
         self._awaited = loads if self._layerwise else []
 
