@@ -72,7 +72,6 @@ def backend(name: str, host: Any, stack: ExitStack) -> Any:
     if name == "file":
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         return HiCacheFile(pools.storage_config(host), folder)
-    stack.enter_context(loopback_only())
     program = next(Path(sys.prefix).glob("lib/*/site-packages/mooncake/mooncake_master"))
     master = subprocess.Popen([program, "--rpc_address=127.0.0.1"], stderr=subprocess.DEVNULL)
     stack.callback(master.wait)
@@ -111,7 +110,11 @@ def measure(name: str, host: Any) -> list[float]:
             assert result == wanted, f"{name} returned {result}"
             return took
 
-        for _ in range(ROUNDS):
+        for i in range(2 * ROUNDS):
+            if i == ROUNDS:  # the first rounds only touch the backend's memory
+                time.sleep(11 if "Mooncake" in name else 0)  # until its read leases end
+                storage.clear()
+                rounds, chain = [], []
             chain += (keys := hex_keys(BATCH))
             data.view(torch.int64).random_()
             wanted = host.get_data_page(slots[-64]).clone()
@@ -126,7 +129,12 @@ def measure(name: str, host: Any) -> list[float]:
 
 
 def run() -> Iterator[Row]:
-    os.environ.update(MC_STORE_MEMCPY="1", GLOG_minloglevel="2")
+    with loopback_only():
+        yield from _run()
+
+
+def _run() -> Iterator[Row]:
+    os.environ.update(MC_STORE_MEMCPY="1", GLOG_minloglevel="3", MC_LOG_LEVEL="ERROR")
     pools.publish()
     yield from linker_lookup()
     for shape, device in {

@@ -22,14 +22,14 @@ def lookups(model: str, pool: str, ranks: int) -> Iterator[Row]:
     with closing(rig.Rig(model, pool, layers, ranks=ranks, blocks=5000, **sizes)) as engine:
         engine.checked, rounds = False, []
         ask = engine.scheduler.connector.get_num_new_matched_tokens
-        for seed in range(12):
+        for seed in range(20):
             engine.ask(tokens := prompt(seed, CONTEXT))
             request = engine.request(tokens)
             rounds.append([seconds(lambda: ask(request, 0)) for _ in range(3)][::2])  # noqa: B023
             assert ask(request, 0)[0] == CONTEXT - 1
             engine.scheduler.connector.request_finished(request, ())
     first, again = medians(rounds)
-    yield Row(f"first lookup of 142K tokens, {ranks} shards", "ms", first * 1e3, most=1)
+    yield Row(f"first lookup of 142K tokens, shards: {ranks}", "ms", first * 1e3, most=1)
     yield Row("the same again", "us", again * 1e6)
 
 
@@ -67,10 +67,10 @@ def idle_step(model: str, pool: str, running: int) -> Row:
 
 
 def run() -> Iterator[Row]:
-    logging.getLogger("vllm").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as model, temporary_pool(2**30, 2**18) as pool:
         tiny("llama", model, max_position_embeddings=2**18, num_attention_heads=8)
-        for ranks in 1, 8:
+        for ranks in 1, 2, 8:
             yield from lookups(model, pool, ranks)
         for running in 1, 32, 256:
             yield idle_step(model, pool, running)

@@ -63,8 +63,12 @@ class Pool:
                 restorable &= _restorable(pages, span, window)[: len(restorable)]
         length = len(restorable) - 1 - int(restorable[::-1].argmax())
         needed = [pages[: length // span][-window:] for window, span, pages in groups]
-        for space, pages in zip(spaces, needed, strict=True):
-            self.index.visit(pages, not space.window, now)
+        families = {  # the shards of a key age as one, so one visit serves them all
+            (self.spaces.ids(space)[1], len(pages)): (pages, not space.window)
+            for space, pages in zip(spaces, needed, strict=True)
+        }
+        for pages, chained in families.values():
+            self.index.visit(pages, chained, now)
         offsets = []
         if lease and length:
             offsets = [self.index.pin(pages) for pages in needed]

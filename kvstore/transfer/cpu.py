@@ -1,5 +1,8 @@
-"""Copies for buffers in host memory: one C call each, without the GIL."""
+"""Copies for buffers in host memory: one C call for each thread, without the GIL."""
 
+import os
+from itertools import pairwise
+from threading import Thread
 from typing import Any
 
 from .._native import ffi, lib
@@ -8,31 +11,55 @@ from .layout import Layout
 from .mover import Ints, Loading
 
 QUICK_BYTES = 512 * 2**10
+THREAD_BYTES = 16 * 2**20  # less than this is not worth a thread
+THREADS = 4  # one cannot fill the memory bus, and more would crowd the engine
 
 
 class CpuMover:
     def __init__(self, layout: Layout, arena: Arena) -> None:
         self._layout, self._arena = layout, arena
+        self._threads = min(THREADS, len(os.sched_getaffinity(0)))
 
     def load(self, offsets: Ints, slots: Ints, layers: range) -> Loading:
         rows = self._layout.rows
-        progress = ffi.new("int32_t *", rows[layers.start])
-        return Loading(
-            finish=lambda: self._copy(offsets, slots, layers, progress),
-            wait_layer=lambda layer: lib.kv_wait(progress, rows[layer + 1]),
-            quick=len(slots) * self._layout.page_bytes <= QUICK_BYTES,
-        )
+        progress = [ffi.new("int32_t *", rows[layers.start]) for _ in self._parts(slots)]
+
+        def wait_layer(layer: int) -> None:
+            for each in progress:
+                lib.kv_wait(each, rows[layer + 1])
+
+        quick = len(slots) * self._layout.page_bytes <= QUICK_BYTES
+        return Loading(lambda: self._copy(offsets, slots, layers, progress), wait_layer, quick)
 
     def mark(self) -> None:
         """The caller's work on the CPU has already happened."""
 
     def store(self, offsets: Ints, slots: Ints, which: Ints, layers: range, after: None) -> None:
-        self._copy(offsets, slots[which], layers, ffi.NULL)
+        self._copy(offsets, slots[which], layers, [ffi.NULL for _ in self._parts(which)])
 
-    def _copy(self, offsets: Ints, slots: Ints, layers: range, progress: Any) -> None:
+    def _parts(self, slots: Ints) -> range:
+        worth = len(slots) * self._layout.page_bytes // THREAD_BYTES
+        return range(max(min(worth, self._threads, len(slots)), 1))
+
+    def _copy(self, offsets: Ints, slots: Ints, layers: range, progress: list[Any]) -> None:
+        """Each thread takes some of the pages, and keeps its own `progress`."""
         table, rows = self._layout.table, self._layout.rows
         pieces, pages, at = (
             ffi.from_buffer("int64_t[]", a) for a in (table, offsets + self._arena.address, slots)
         )
-        first, last = rows[layers.start], rows[layers.stop]
-        lib.kv_copy(pieces, table.shape[1], first, last, pages, at, len(slots), progress)
+        fixed = pieces, table.shape[1], rows[layers.start], rows[layers.stop]
+        ends = (len(slots) * i // len(progress) for i in range(len(progress) + 1))
+        own, *others = (
+            (*fixed, pages + start, at + start, stop - start, each)
+            for (start, stop), each in zip(pairwise(ends), progress, strict=True)
+        )
+        threads = []
+        for args in others:
+            try:
+                (thread := Thread(target=lib.kv_copy, args=args)).start()
+                threads.append(thread)
+            except RuntimeError:  # Python is exiting, or the process may have no more threads
+                lib.kv_copy(*args)
+        lib.kv_copy(*own)
+        for thread in threads:
+            thread.join()
