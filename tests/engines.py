@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -183,6 +184,14 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        """Kill it. The process that frees its shared memory gets a moment to do so."""
+        with suppress(psutil.NoSuchProcess):
+            family = [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+            for each in family:
+                with suppress(psutil.NoSuchProcess):
+                    if "resource_tracker" not in " ".join(each.cmdline()):
+                        each.kill()
+            time.sleep(0.5)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

@@ -32,7 +32,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "hicache"])
-def test_a_killed_server_answers_from_the_pool_sooner(node, tmp_path, mode):
+def test_a_killed_server_answers_from_the_pool_sooner(node, tmp_path, mode, capsys):
     node.start("512MiB")
     tokens, answers = long_prompt(2000), []
     for _ in range(2):
@@ -41,7 +41,8 @@ def test_a_killed_server_answers_from_the_pool_sooner(node, tmp_path, mode):
             answers.append(server.ask(tokens))
             settled(node, 125)
     cold, warm = answers
-    print(f"\nSGLang, {mode}: first token after {cold.seconds:.2f} s, then {warm.seconds:.2f} s")
+    with capsys.disabled():
+        print(f"\nSGLang, {mode}: first token in {cold.seconds:.2f} s, then {warm.seconds:.2f} s")
     assert (cold.from_pool, warm.from_pool) == (0, 1984) and warm.equals(cold)
     eventually(lambda: not node.status().clients)
 

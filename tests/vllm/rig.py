@@ -87,7 +87,7 @@ def v4():
 
 class Rig:
     def __init__(
-        self, model, pool, layers, layout="LBNHC", ranks=1, blocks=200, connector=None, **options
+        self, model, pool, layers, layout="LBNHC", ranks=1, blocks=400, connector=None, **options
     ):
         connector = connector or config(pool)
         for each in connector["kv_connector_extra_config"].get("connectors", [connector]):

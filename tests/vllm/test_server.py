@@ -24,7 +24,7 @@ from .server import VLLM, config
 pytestmark = pytest.mark.timeout(600)
 
 
-def test_a_killed_server_answers_from_the_pool_sooner_in_both_modes(node, tmp_path):
+def test_a_killed_server_answers_from_the_pool_sooner_in_both_modes(node, tmp_path, capsys):
     node.start("512MiB")
     tokens, answers = long_prompt(2000), {}
     for run, mode in enumerate(["async", "async", "layerwise"]):
@@ -32,7 +32,8 @@ def test_a_killed_server_answers_from_the_pool_sooner_in_both_modes(node, tmp_pa
             server.ask(tokens[:-9:-1])
             answers[mode if run else "computed"] = server.ask(tokens)
             settled(node, 62)
-    print("\nvLLM, first token:", {name: round(each.seconds, 2) for name, each in answers.items()})
+    with capsys.disabled():
+        print("\nvLLM, first token:", {name: f"{a.seconds:.2f} s" for name, a in answers.items()})
     cold, *warm = answers.values()
     assert not cold.from_pool and all(each.from_pool == 1984 and each.equals(cold) for each in warm)
     eventually(lambda: not node.status().clients)
