@@ -28,7 +28,7 @@ for name in LAYOUTS:
     by_kernel, by_loop = (torch.zeros(8 * layout.page_bytes, dtype=torch.uint8) for _ in range(2))
     kernel(layout, by_kernel.data_ptr() + offsets, FROM, load=False)
     loop = CpuMover(layout, SimpleNamespace(address=by_loop.data_ptr()))
-    loop.store(offsets, FROM, layout.layers, None)
+    loop.store(offsets, FROM, np.arange(len(FROM)), layout.layers, None)
     assert by_loop.any() and torch.equal(by_kernel, by_loop), name
     expected.copy_slots(source, FROM, TO)
     assert target != expected, name
