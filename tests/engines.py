@@ -62,6 +62,25 @@ MODELS = {
             "layer_types": ["sliding_attention", "full_attention"] * 2,
         },
     ),
+    "qwen3.5": (
+        "Qwen3_5TextConfig",
+        {
+            "hidden_size": 256,
+            "head_dim": 128,
+            "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+            "full_attention_interval": 4,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "dtype": "bfloat16",
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.25,
+            },
+        },
+    ),
     "mla": (
         "DeepseekV3Config",
         {
@@ -238,3 +257,25 @@ def check_hits_are_exact_and_zeros_are_not(server, node):
     assert wrong.from_pool == 672 and not wrong.equals(cold)
     server.forget()
     flush(node)
+
+
+def check_the_pool_answers_as_hbm_does(server, node):
+    """For bf16, in which a hit and a computed prefix differ by more than their rounding."""
+    tokens = prompt(5, 1100)
+    server.ask(tokens)
+    hbm = server.ask(tokens)
+    server.forget()
+    server.ask(prompt(9, 700))  # takes the slots that the first prompt had
+    assert (warm := server.ask(tokens)).from_pool >= 512 and warm.equals(hbm)
+    server.forget()
+    zero_the_pool(node)
+    assert not server.ask(tokens).equals(hbm)
+    answers, first = [], prompt(1, 200)
+    for forgetting in False, True:  # a next turn, after many generated tokens
+        server.forget()
+        flush(node)
+        second = [*first, *server.ask(first, 600).tokens, *prompt(2, 60)]
+        if forgetting:
+            server.forget()
+        answers.append(server.ask(second))
+    assert answers[1].from_pool > 200 and answers[1].equals(answers[0])

@@ -16,6 +16,7 @@ from ..engines import (
     SMOLLM2,
     adapter,
     check_hits_are_exact_and_zeros_are_not,
+    check_the_pool_answers_as_hbm_does,
     flush,
     free_port,
     long_prompt,
@@ -280,3 +281,15 @@ def test_the_prefill_server_of_a_disaggregated_pair(node, tmp_path):
         assert (cold.from_pool, warm.from_pool) == (0, 688) and warm.equals(cold)
         zero_the_pool(node)
         assert not ask(prompt(1, 700)).equals(cold)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gemma2", "mla", "qwen3.5"])
+def test_models_in_bf16_on_a_gpu(node, tmp_path, kind):
+    options = "--dtype bfloat16 --disable-prefill-cuda-graph"
+    if kind == "qwen3.5":
+        options += """ --page-size 64 --max-mamba-cache-size 32 --max-running-requests 4
+            --linear-attn-backend triton --linear-attn-prefill-backend triton"""
+    model = tiny(kind, tmp_path / "model")
+    with SGLang(model, node.start("512MiB"), tmp_path, *options.split()) as server:
+        check_the_pool_answers_as_hbm_does(server, node)

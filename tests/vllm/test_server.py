@@ -1,5 +1,6 @@
 """The real server, with the real daemon."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from ..engines import (
     SMOLLM2,
     adapter,
     check_hits_are_exact_and_zeros_are_not,
+    check_the_pool_answers_as_hbm_does,
     flush,
     long_prompt,
     prompt,
@@ -220,3 +222,25 @@ def test_adapters_as_a_child_of_multi_connector(node, tmp_path):
             replace = {"lora_name": "a", "lora_path": path, "load_inplace": True}
             server.call("/v1/load_lora_adapter", replace)
             server.forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3.5", "draft_model", "ngram_gpu"])
+def test_hybrids_and_speculation_on_a_gpu(node, tmp_path, kind):
+    options = ["--dtype", "bfloat16"]
+    if kind == "qwen3.5":
+        options += [
+            "--gdn-prefill-backend",
+            "triton",
+            "--enable-prefix-caching",
+            "--max-num-seqs",
+            4,
+        ]
+    elif kind != "gemma3":
+        draft = {"model": tiny("llama", tmp_path / "draft"), "attention_backend": "TRITON_ATTN"}
+        how = draft if kind == "draft_model" else {"prompt_lookup_max": 3}
+        how |= {"method": kind, "num_speculative_tokens": 3}
+        kind, options = "llama", ["--speculative-config", json.dumps(how)]
+    model, connector = tiny(kind, tmp_path / "model"), config(node.start("512MiB").path)
+    with VLLM(model, connector, tmp_path, *options) as server:
+        check_the_pool_answers_as_hbm_does(server, node)
