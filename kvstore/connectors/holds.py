@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..client import Client
 from ..hit import Hit
-from ..keys import Keys
+from ..keys import KeysLike
 from ..space import Space
 
 SHARE = 0.25  # of the pool, for all the waiting requests of one server
@@ -45,7 +45,7 @@ class Holds:
         request: str,
         question: object,
         spaces: Sequence[Space],
-        keys: Callable[[], Keys],
+        keys: Callable[[], KeysLike],
         windows: list[int] | None = None,
     ) -> Hold:
         """`question` tells whether the keys and spaces are those of the last call."""

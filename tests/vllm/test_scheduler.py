@@ -269,3 +269,29 @@ def test_start_up_errors_name_their_cause(start, pool, node, caplog, monkeypatch
     elsewhere = replace(engine.workers[0].get_handshake_metadata(), pool="another")
     with pytest.raises(BadInput, match="on one node"):
         engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): elsewhere})
+
+
+@pytest.mark.parametrize("layers", [rig.gqa, rig.windows])
+def test_vllm_may_take_less_than_was_promised(start, running, monkeypatch, layers):
+    engine, tokens = start(layers()), prompt(1, 300)
+    engine.ask(tokens)
+    engine.forget()
+    connector = engine.scheduler.connector
+    promise = connector.get_num_new_matched_tokens
+    monkeypatch.setattr(
+        connector, "get_num_new_matched_tokens", lambda *a: (promise(*a)[0] - 64, True)
+    )
+    assert engine.ask(tokens) == 288 - 64
+    settled(running, 9)
+
+
+def test_a_producer_only_saves_and_a_consumer_only_loads(start, pool):
+    producer, consumer = (
+        start(rig.gqa(), connector=config(pool) | {"kv_role": role})
+        for role in ("kv_producer", "kv_consumer")
+    )
+    answers = []
+    for engine in consumer, consumer, producer, producer, consumer:
+        answers.append(engine.ask(prompt(1, 100)))
+        engine.forget()
+    assert answers == [0, 0, 0, 0, 96]

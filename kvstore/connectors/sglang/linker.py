@@ -152,7 +152,10 @@ class KVStoreLinker(UnifiedCacheLinker):
         return True
 
     def cancel_queued_load(self, rid: str) -> bool:
-        return self._queued.pop(rid, None) is not None  # its lease ends with it
+        hit, transfers = self._queued.pop(rid, (None, None))
+        if hit:
+            hit.release()
+        return transfers is not None
 
     def start_layer_wise_loading(self) -> int:
         queued, self._queued = [*self._queued.values()], {}

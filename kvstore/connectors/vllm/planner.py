@@ -2,18 +2,16 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import gcd
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from ...errors import BadInput
 from ...hit import Hit
-from ...keys import Keys
 from ...space import Space
 from ..engines import around, survived
 from ..holds import Holds
@@ -21,18 +19,7 @@ from ..settings import Settings
 from .engine import Adapters, identify, run_id
 from .groups import groups
 from .messages import Hello, LoadJob, Pages, SaveJob, Step
-
-NEVER = 2**62
-
-
-@dataclass(slots=True)
-class Progress:
-    request: Any
-    salt: bytes | None = None  # its adapter's
-    local: int | None = None  # tokens found in HBM by a lookup that is not yet acted on
-    saved: int = 0  # tokens
-    due: int = NEVER  # the number of hashes at which there is more to save
-    tokens_from: dict[str, int] | None = None
+from .progress import NEVER, Progress, Units
 
 
 @dataclass
@@ -46,10 +33,8 @@ class Planner:
     def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
         self._groups, role = groups(config, cache_config), config.kv_transfer_config
         self._loading, self._saving = role.is_kv_consumer, role.is_kv_producer
-        # A hit ends on a multiple of `_align` tokens, and a key stands for `_unit` of them.
-        sizes: tuple[int, int] = resolve_kv_cache_block_sizes(cache_config, config)
-        self._align, self._hashed = sizes
-        self._unit = gcd(*(group.tokens for group in self._groups))
+        unit = gcd(*(group.tokens for group in self._groups))
+        self._units = Units._make([*resolve_kv_cache_block_sizes(cache_config, config), unit])
         self._client, self._config, self._weights = settings.connect(), config, settings.weights
         self._holds = Holds(self._client, config.parallel_config.data_parallel_size)
         self._adapters = Adapters(run_id(config))
@@ -57,7 +42,7 @@ class Planner:
         self._workers = 0
         self._requests: dict[str, Progress] = {}
         self._mambas = [group.id for group in self._groups if group.mamba]
-        self._ended: list[tuple[Progress, int]] = []
+        self._ended: list[Progress] = []
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count()
         self._step = Step("")
@@ -108,7 +93,8 @@ class Planner:
     def promise(self, request: Any, local: int) -> int:
         """How many tokens beyond `local` the pool will load."""
         name = request.request_id
-        progress = self._requests.get(name) or self._requests.setdefault(name, Progress(request))
+        if not (progress := self._requests.get(name)):
+            progress = self._requests[name] = Progress(request, self._units)
         if progress.local is None:  # its first lookup, or the first since it was preempted
             progress.salt, progress.due = None, NEVER
         progress.local = local
@@ -117,15 +103,11 @@ class Planner:
                 progress.salt = self._adapters.salt(request.lora_request)
             if self._loading and not request.skip_reading_external_kv:
                 # From the first key, so that the pool keeps a head that stays in HBM.
-                tokens = self._whole(request, request.num_tokens - 1)
+                tokens = progress.whole(request.num_tokens - 1)
                 question = self._identity.namespace, progress.salt, tokens
-                hold = self._holds.ask(
-                    name,
-                    question,
-                    self._named(),
-                    lambda: Keys.pack(self._keys(progress, 0, tokens)),
-                )
-                return max(len(hold.hit) * self._unit // self._align * self._align - local, 0)
+                keys = partial(progress.keys, 0, tokens)
+                hit = self._holds.ask(name, question, self._named(), keys).hit
+                return max(progress.whole(len(hit) * self._units.key) - local, 0)
         return 0
 
     def admit(self, request: Any, blocks: Any, tokens: int) -> None:
@@ -133,9 +115,8 @@ class Planner:
         if not (progress := self._requests.get(name)) or (local := progress.local) is None:
             return  # the second call for an asynchronous load
         hold, progress.local = self._holds.take(name), None
-        stored = len(hold.hit) * self._unit if hold else 0
-        if progress.salt or not request.lora_request:
-            self._saved(progress, stored // self._align * self._align)
+        if self._saving and (progress.salt or not request.lora_request):
+            progress.save_from(len(hold.hit) * self._units.key if hold else 0)
         if stats := not request.num_preemptions and request.prefill_stats:
             progress.tokens_from = {
                 "hbm": stats.num_local_cached_tokens,
@@ -150,10 +131,10 @@ class Planner:
             hold.hit.release()
 
     def _load(self, progress: Progress, hit: Hit, tables: Any, local: int, end: int) -> None:
-        name, keys = progress.request.request_id, end // self._unit
+        name, keys = progress.request.request_id, end // self._units.key
         if keys < len(hit) and any(group.window for group in self._groups):
             with hit:  # vLLM takes less than was offered, which needs other windows
-                hit = self._client.match(self._named(), self._keys(progress, 0, end), name)
+                hit = self._client.match(self._named(), progress.keys(0, end), name)
         targets = {}
         for group in self._groups:
             stop = end // group.tokens
@@ -175,12 +156,12 @@ class Planner:
         offers = state.boundary_state_offloads
         for name in {*due, *offers}:
             if (progress := requests.get(name)) and progress.due != NEVER:
-                pages = self._states(progress, offers.get(name, ()))
+                pages = progress.states(offers.get(name, ()))
                 if name in scheduled:
-                    pages += self._filled(progress, scheduled[name], state)
+                    pages += progress.filled(self._groups, scheduled[name], state)
                 self._save(step, pages)
         while self._ended:
-            self._save(step, self._last_states(*self._ended.pop()))
+            self._save(step, self._ended.pop().last_states(self._mambas, self._blocks))
         return step
 
     def _save(self, step: Step, pages: list[Pages]) -> None:
@@ -204,7 +185,7 @@ class Planner:
         if not progress:
             return None
         if self._mambas and progress.due != NEVER and progress.saved > request.num_prompt_tokens:
-            self._ended.append((progress, progress.saved))
+            self._ended.append(progress)
         return progress.tokens_from
 
     def busy(self) -> bool:
@@ -220,64 +201,6 @@ class Planner:
         if self._spaces[0].namespace != (namespace := self._identity.namespace):
             self._spaces = [space.renamed(namespace) for space in self._spaces]
         return self._spaces
-
-    def _whole(self, request: Any, tokens: int) -> int:
-        """The longest prefix of those tokens that has its hashes and may end a hit."""
-        tokens = min(tokens, len(request.block_hashes) * self._hashed)
-        return tokens - tokens % self._align
-
-    def _keys(self, progress: Progress, start: int, stop: int, unit: int = 0) -> NDArray[np.uint8]:
-        """The keys of the pages of `unit` tokens that lie between two tokens."""
-        hashes, step = progress.request.block_hashes, (unit or self._unit) // self._hashed
-        chosen = hashes[start // self._hashed + step - 1 : stop // self._hashed : step]
-        width = len(chosen[0]) if chosen else 1
-        keys = np.frombuffer(b"".join(chosen), np.uint8).reshape(-1, width)
-        return keys ^ np.frombuffer(progress.salt[:width], np.uint8) if progress.salt else keys
-
-    def _saved(self, progress: Progress, tokens: int) -> None:
-        if self._saving:
-            progress.saved, progress.due = tokens, (tokens + self._align) // self._hashed
-
-    def _filled(self, progress: Progress, scheduled: int, state: Any) -> list[Pages]:
-        """The attention blocks that will be full after this step."""
-        request, start, pages = progress.request, progress.saved, []
-        stop = self._whole(request, request.num_computed_tokens + scheduled)
-        if stop <= start:
-            return []
-        self._saved(progress, stop)
-        tables = state.get_block_ids(request.request_id)
-        for group in self._groups:
-            size, first = group.tokens, start // group.tokens
-            keys, blocks = (
-                self._keys(progress, start, stop, size),
-                tables[group.id][first : stop // size],
-            )
-            if not group.window:
-                parent = (
-                    self._keys(progress, start - size, start, size).tobytes() if start else None
-                )
-                pages.append(Pages(group.id, keys, blocks, parent))
-            elif not group.mamba:  # only blocks that still exist, and that some hit could need
-                to_end = -np.arange(first + 1, first + 1 + len(blocks)) % (self._align // size)
-                kept = np.flatnonzero((to_end < group.window) & (np.array(blocks) != 0))
-                if len(kept):
-                    pages.append(Pages(group.id, keys[kept], [blocks[i] for i in kept], None))
-        return pages
-
-    def _states(self, progress: Progress, offers: Iterable[tuple[int, int, int]]) -> list[Pages]:
-        """Mamba's block table does not say which state a block holds, but these offers do."""
-        return [
-            Pages(group, self._keys(progress, tokens - self._unit, tokens), [block], None)
-            for group, block, tokens in offers
-            if tokens == self._whole(progress.request, tokens)
-        ]
-
-    def _last_states(self, progress: Progress, tokens: int) -> list[Pages]:
-        """vLLM keeps one state from a request's generated tokens as it frees it, with no offer."""
-        block_hash = progress.request.block_hashes[tokens // self._hashed - 1]
-        found = self._blocks.get_cached_block(block_hash, self._mambas) or ()
-        pairs = zip(self._mambas, found, strict=False)
-        return self._states(progress, [(group, block.block_id, tokens) for group, block in pairs])
 
     def _add(self, job: Job) -> int:
         self._jobs[number := next(self._numbers)] = job
