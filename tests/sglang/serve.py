@@ -49,6 +49,7 @@ def adapt_to_cpu():
         "torch_native", lambda *_: handlers.AttnForwardMethod.MLA
     )
 
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     torch.Tensor.pin_memory = lambda tensor: tensor
     for name in "tensor", "zeros", "empty", "ones", "full":
 

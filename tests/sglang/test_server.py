@@ -219,11 +219,14 @@ def test_ranks_agree_when_one_of_them_fails(node, tmp_path):
         assert len({space.namespace for space in settled(node, 1).spaces}) == 2
 
 
-def test_a_sliding_window_hybrid(node, tmp_path):
-    with SGLang(tiny("gemma2", tmp_path / "model"), node.start("64MiB"), tmp_path) as server:
+@pytest.mark.parametrize("mode", ["layerwise", "hicache"])
+def test_a_sliding_window_hybrid(node, tmp_path, mode):
+    model = tiny("gemma2", tmp_path / "model")
+    with SGLang(model, node.start("64MiB"), tmp_path, mode=mode) as server:
         check_hits_are_exact_and_zeros_are_not(server, node)
         server.ask(prompt(1, 300))
-        assert len(settled(node, 1).spaces) == 2
+        server.forget()
+        assert len(node.status().spaces) == 2
 
 
 def test_pipeline_stages_through_the_storage_backend(node, tmp_path):
@@ -233,9 +236,12 @@ def test_pipeline_stages_through_the_storage_backend(node, tmp_path):
         check_hits_are_exact_and_zeros_are_not(server, node)
 
 
-def test_dp_ranks_hit_each_others_pages(node, tmp_path):
-    model, tokens = tiny("llama", tmp_path / "model"), prompt(1, 300)
-    with SGLang(model, node.start("64MiB"), tmp_path, "--dp-size", 2, ranks=2) as server:
+@pytest.mark.parametrize(
+    "kind, ranks", [("llama", "--dp-size 2"), ("mla", "--tp-size 2 --attn-dp-size 2")]
+)
+def test_dp_ranks_hit_each_others_pages(node, tmp_path, kind, ranks):
+    model, tokens = tiny(kind, tmp_path / "model"), prompt(1, 300)
+    with SGLang(model, node.start("64MiB"), tmp_path, *ranks.split(), ranks=2) as server:
         cold = server.ask(tokens, routed_dp_rank=0)
         settled(node, 18)
         warm = server.ask(tokens, routed_dp_rank=1)
