@@ -121,6 +121,8 @@ class Index:
         """Pinned, unpublished records for the keys at positions `which`."""
         pages = np.empty(len(offsets), np.int32)
         query = (ffi.from_buffer("uint8_t[]", keys.data), ffi.from_buffer(keys.lengths), *ids)
+        # Eviction frees a key's shards in turn. In order, their records make runs for `find`.
+        self._spare[self.spares - len(pages) : self.spares][::-1].sort()
         lib.kv_claim(self._ix, query, _c(which), _c(offsets), len(pages), size, _c(pages))
         self._reach(max(len(self.records), int(pages.max(initial=-1)) + 1))
         return pages
