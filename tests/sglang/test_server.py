@@ -38,9 +38,9 @@ def test_a_killed_server_answers_from_the_pool_sooner(node, tmp_path, mode, caps
     tokens, answers = long_prompt(2000), []
     for _ in range(2):
         with SGLang(SMOLLM2, node, tmp_path, mode=mode) as server:
-            server.ask(tokens[:-9:-1])
+            server.ask(tokens[:-21:-1])  # SGLang compiles its hash function for the first page
             answers.append(server.ask(tokens))
-            settled(node, 125)
+            settled(node, 126)
     cold, warm = answers
     with capsys.disabled():
         print(f"\nSGLang, {mode}: first token in {cold.seconds:.2f} s, then {warm.seconds:.2f} s")
