@@ -1,11 +1,13 @@
 """Living inside someone else's process."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from importlib.metadata import version
 from typing import Any
+
+from ..transfer.operations import Load, Store
 
 log = logging.getLogger("kvstore")
 
@@ -42,3 +44,13 @@ def survived(what: str) -> Iterator[None]:
         if (what, type(error)) not in _logged:
             _logged.add((what, type(error)))
             log.exception("a kvstore %s failed", what)
+
+
+def finish(copies: Sequence[Load | Store], what: str) -> bool:
+    """Wait for every copy, even after one has failed. Returns whether none did."""
+    whole = 0
+    for copy in copies:
+        with survived(what):
+            copy.wait()
+            whole += 1
+    return whole == len(copies)

@@ -21,7 +21,7 @@ from ...hit import Hit
 from ...space import Space
 from ...transfer.cache import Cache
 from ...transfer.operations import Load, Store
-from ..engines import around, survived
+from ..engines import around, finish, survived
 from ..holds import Holds
 from ..settings import Settings
 from . import engine
@@ -184,15 +184,11 @@ class KVStoreLinker(UnifiedCacheLinker):
         done.set_running_or_notify_cancel()  # so that it is done only when the writes have stopped
 
         def wait() -> None:
-            landed = 0
-            for load in loads:
-                with survived("load"):
-                    load.wait()
-                    landed += 1
+            landed = finish(loads, "load")
             self.total_prefetch_reqs += 1
             self.total_prefetch_tokens += len(by_name[KV].keys) * self._page
             self.total_prefetch_busy_us += int(max(load.seconds for load in loads) * 1e6)
-            done.set_result(landed == len(loads))
+            done.set_result(landed)
 
         self._waiter.submit(wait)
         return done

@@ -14,7 +14,7 @@ from vllm.v1.core.kv_cache_planning import kv_cache_groups_tp_replicas
 from ...errors import BadInput
 from ...transfer.cache import Cache
 from ...transfer.operations import Load, Store
-from ..engines import survived
+from ..engines import finish, survived
 from ..settings import Settings
 from .engine import facts
 from .groups import groups, views
@@ -113,7 +113,7 @@ class Worker:
         for entry in [each for each in self._loads if all(load.done() for load in each[1])]:
             self._loads.remove(entry)
             jobs, loads, started = entry
-            failed = not (_finish(loads, "load") and started)
+            failed = not (finish(loads, "load") and started)
             self.counts["load_seconds"] += max((load.seconds for load in loads), default=0)
             self.counts["failed_loads"] += failed * len(jobs)
             self.done += [job.number for job in jobs]
@@ -127,14 +127,14 @@ class Worker:
         while self._saves and all(store.done() for _, store in self._saves[0][1]):
             number, stores = self._saves.pop(0)
             self.done.append(number)
-            _finish([store for _, store in stores], "store")
+            finish([store for _, store in stores], "store")
             self.counts["stored_bytes"] += sum(s.copied * c.space.page_bytes for c, s in stores)
             self.counts["store_seconds"] += max((s.seconds for _, s in stores), default=0)
         return results
 
     def drain(self) -> None:
-        _finish([store for _, stores in self._saves for _, store in stores], "store")
-        _finish([load for _, loads, _ in self._loads for load in loads], "load")
+        finish([store for _, stores in self._saves for _, store in stores], "store")
+        finish([load for _, loads, _ in self._loads for load in loads], "load")
 
     def detach(self) -> None:
         while self._caches:
@@ -159,7 +159,7 @@ class Worker:
                 self.counts["loaded_bytes"] += sum(map(len, parts)) * cache.space.page_bytes
             started = True
         if not started:
-            _finish(loads, "load")  # so that this step's output reports it
+            finish(loads, "load")  # so that this step's output reports it
             if self._layerwise:  # queued steps build on this one, and would publish the damage
                 self._sound = False
                 log.error("kvstore saves nothing more from this worker: a layer-wise load failed")
@@ -169,15 +169,6 @@ class Worker:
     def _wait(self, layer: int) -> None:
         for load in self._awaited:
             load.wait_layer(layer)
-
-
-def _finish(copies: list[Load] | list[Store], what: str) -> bool:
-    whole = 0
-    for copy in copies:
-        with survived(what):
-            copy.wait()
-            whole += 1
-    return whole == len(copies)
 
 
 def _positions(names: list[str]) -> dict[str, int]:
