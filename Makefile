@@ -15,7 +15,8 @@ endif
 
 PIP = .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test test-gpu test-sglang test-vllm bench bench-sglang bench-vllm lint clean
+.PHONY: demo test test-gpu test-browser test-sglang test-vllm chaos fuzz sanitize
+.PHONY: bench bench-sglang bench-vllm lint clean
 
 demo: $(RUNTIME)
 	$(PYTHON) -m kvstore replay
@@ -26,6 +27,18 @@ test: $(DEV)
 test-gpu: $(DEV)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
 	$(PYTHON) -m pytest -m gpu
+
+test-browser: $(DEV)
+	$(PYTHON) -m pytest tests/browser
+
+chaos: $(DEV)
+	$(PYTHON) -m tests.chaos $(ARGS)
+
+fuzz: $(DEV)
+	$(PYTHON) -m tests.fuzz $(ARGS)
+
+sanitize: $(DEV)
+	tests/fuzz/sanitize.sh $(PYTHON)
 
 test-sglang: .venv-sglang/ready
 	.venv-sglang/bin/python -m pytest tests/sglang

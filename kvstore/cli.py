@@ -9,14 +9,17 @@ from rich.table import Table
 from . import options
 from .client import Client
 from .connectors.cli import args
+from .doctor.cli import doctor
 from .pool import files
+from .record.cli import record
 from .replay.cli import replay, traces
+from .report.cli import report
 from .sizes import size_text
 
 TIMEOUT_S = 10.0
 
 
-@click.group(commands=[args, replay, traces])
+@click.group(commands=[args, doctor, record, replay, report, traces])
 @options.version_option
 def main() -> None:
     """Manage this node's KV cache pool, and replay traces to see what it gains."""

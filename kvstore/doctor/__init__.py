@@ -1,0 +1,1 @@
+"""Check what makes this node slow or broken."""

@@ -1,0 +1,1 @@
+"""Record your own agents' traffic as traces."""
