@@ -18,6 +18,7 @@ class Request:
     previous: "Request | None" = None  # whose reply it follows, after the recorded pause
     joins: "list[Request]" = field(default_factory=list)  # subagents' last requests to wait for
     agent: int = 0  # 0 is the main agent
+    stop: str = ""  # why the reply ended: "tool_use", "end_turn", or empty if unknown
 
     @property
     def pause(self) -> float:
