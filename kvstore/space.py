@@ -10,6 +10,7 @@ from .errors import BadInput
 ALIGN = 64  # every page starts on a cache line
 MAX_PAGE_BYTES = 2**30
 MAX_NAME = 1024
+RAW, PACKED = 0, 1  # a page's encodings
 
 
 class Space(msgspec.Struct, frozen=True):
@@ -20,6 +21,7 @@ class Space(msgspec.Struct, frozen=True):
     page_bytes: int
     page_size: int = 1  # in tokens; only the ratios between the spaces of one lookup matter
     window: int = 0  # a hit needs its last `window` pages, or all of them if 0
+    packed_bytes: int = 0  # the size of a packed page, if its pages may be packed
 
     def __post_init__(self) -> None:
         for name, text in ("namespace", self.namespace), ("layout", self.layout):
@@ -27,7 +29,7 @@ class Space(msgspec.Struct, frozen=True):
                 raise BadInput(
                     f"{name} must be 1 to {MAX_NAME} printable characters, not {text!r:.80}"
                 )
-        for name, least in ("page_bytes", 1), ("page_size", 1), ("window", 0):
+        for name, least in ("page_bytes", 1), ("page_size", 1), ("window", 0), ("packed_bytes", 0):
             value = getattr(self, name)
             if not (type(value) is int and least <= value <= MAX_PAGE_BYTES):
                 raise BadInput(f"{name} must be an int from {least} to 2**30, not {value!r}")
@@ -37,8 +39,11 @@ class Space(msgspec.Struct, frozen=True):
 
     @property
     def room(self) -> int:
-        """The bytes of arena that one page takes."""
-        return -(-self.page_bytes // ALIGN) * ALIGN
+        """The bytes of arena that one raw page takes."""
+        return self.room_as(RAW)
+
+    def room_as(self, encoding: int) -> int:
+        return -(-(self.packed_bytes if encoding == PACKED else self.page_bytes) // ALIGN) * ALIGN
 
 
 def spans(spaces: Sequence[Space]) -> list[int]:

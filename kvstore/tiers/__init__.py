@@ -1,0 +1,1 @@
+"""Lower tiers, which keep pages that DRAM cannot, and fill the arena again."""

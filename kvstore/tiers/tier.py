@@ -1,0 +1,37 @@
+"""What the pool needs from a lower tier."""
+
+from collections import Counter
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..keys import Keys
+from ..space import Space
+
+Offsets = NDArray[np.int64]
+ABSENT = -1
+
+
+class Tier(Protocol):
+    """It is given the arena when it is made, and moves pages straight to and from it.
+
+    One thread puts while others find and get. Any call may be slow or raise, which costs hits and
+    nothing else. None touches the arena once it has returned.
+    """
+
+    counts: Counter[str]  # "damaged_pages", and what else is worth a metric
+
+    def find(self, space: Space, keys: Keys) -> NDArray[np.int8]:
+        """Each page's encoding, or `ABSENT`."""
+
+    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets, stamp: int) -> None:
+        """Keep pages that it lacks. They were still in the pool at `stamp`, a `time.time_ns()`."""
+
+    def get(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> NDArray[np.bool_]:
+        """Which pages arrived whole. It writes nowhere but in these pages' room."""
+
+    def flush(self, namespace: str | None, stamp: int) -> None:
+        """Never again give a page whose stamp is no later. It is repeated after each start."""
+
+    def close(self) -> None: ...
