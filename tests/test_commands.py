@@ -6,12 +6,14 @@ import os
 import stat
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 
-from kvstore import BadInput, Cache, Client
+from kvstore import BadInput, Cache, Client, cli
 from kvstore.directory import Directory
 from kvstore.pool import files
+from kvstore.server import cli as server
 
 from .support import chain, run
 
@@ -87,6 +89,37 @@ def test_destroy_waits_for_everyone_and_removes_only_the_pool(node):
     assert run("kvstore", "destroy", "--pool", node.path).returncode == 0
     fails(run("kvstore", "destroy", "--pool", node.path), "nothing was removed")
     assert [path.name for path in node.path.iterdir()] == ["kvstore.log"]
+
+
+def parsed(command, *args):
+    return command.make_context("kvstore", [*args]).params
+
+
+def test_variables_set_options_and_flags_win(monkeypatch):
+    for name, value in {"POOL": "/p", "SIZE": "1KiB", "MAX_PAGES": "7", "VERSION": "1"}.items():
+        monkeypatch.setenv(f"KVSTORE_{name}", value)
+    assert parsed(server.main).items() >= {"pool": "/p", "size": 1024, "max_pages": 7}.items()
+    assert parsed(server.main, "--pool", "/q")["pool"] == "/q"
+    assert parsed(cli.doctor).items() >= {"pool": "/p", "size": 1024}.items()
+    assert "KVSTORE_MAX_PAGES" in server.main.get_help(click.Context(server.main))
+    monkeypatch.setenv("KVSTORE_SIZE", "lots")
+    fails(run("kvstore.server"), "KVSTORE_SIZE", "not a size")
+
+
+def test_a_variable_reaches_only_the_command_that_it_is_for(monkeypatch):
+    for name in "NAMESPACE", "JSON", "SIZE":
+        monkeypatch.setenv(f"KVSTORE_{name}", "1")
+    assert not parsed(cli.flush)["namespace"] and not parsed(cli.status)["as_json"]
+    assert not parsed(cli.args.commands["vllm"])["size"]
+    monkeypatch.setenv("KVSTORE_STATUS_JSON", "1")
+    assert parsed(cli.status)["as_json"] and not parsed(cli.doctor)["as_json"]
+
+
+@pytest.mark.parametrize(("value", "port"), [("tcp://10.0.0.1:9400", None), ("9400", 9400)])
+def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch, value, port):
+    command = cli.options.Command("main", params=[click.Option(["--metrics-port"], type=int)])
+    monkeypatch.setenv("KVSTORE_METRICS_PORT", value)
+    assert parsed(command) == {"metrics_port": port}
 
 
 def modes(path):
