@@ -6,7 +6,8 @@ import os
 import re
 import stat
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -21,6 +22,7 @@ FORMAT = 1
 HEADER, SPACES, ARENA, RECORDS, SOCKET, DRAFT, LOCK = FILES = tuple(
     f"kvstore.{name}" for name in ("pool", "spaces", "arena", "records", "socket", "draft", "lock")
 )
+HUGE_ARENA = re.compile(r"kvstore\.arena\.[0-9a-f]{32}")
 LEASE = re.compile(r"kvstore\.lease\.(\d+)\.(\d+)")
 
 PathLike = str | os.PathLike[str]
@@ -112,26 +114,48 @@ class Directory:
     def open(self, name: str, create: bool = False) -> int:
         try:
             flags = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0)
-            fd = os.open(name, flags, 0o600, dir_fd=self.fd)
+            path = (name == ARENA and self.huge_arena()) or name
+            fd = os.open(path, flags, 0o600, dir_fd=self.fd)
         except OSError as error:
             raise Error(f"cannot open {self.path / name}: {error.strerror}") from None
         if create and self._group is not None:
             self.share(name)
         return fd
 
-    def share(self, name: str) -> None:
+    def huge_arena(self) -> Path | None:
+        """The file on hugetlbfs that the arena links to. No other link is ever followed."""
+        if not (link := self.file(ARENA)).is_symlink():
+            return None
+        path = link.readlink()
+        if not os.path.lexists(path):
+            raise Error(
+                f"the arena of {self.path} is {path}, which is not there; mount {path.parent} "
+                f"here too, or free the pool with: kvstore destroy --pool {self.path}"
+            )
+        if not HUGE_ARENA.fullmatch(path.name) or path.lstat().st_uid != link.lstat().st_uid:
+            raise self.damaged(ARENA, f"it links to {path}, which is not its owner's arena")
+        return path
+
+    def share(self, name: str | Path) -> None:
         """Let exactly those who may write to the directory use a file that we made."""
-        path = self.file(name)
+        path = self.file(".") / name
         if path.stat().st_uid == os.geteuid():
             os.chown(path, -1, -1 if self._group is None else self._group)
             path.chmod(0o600 if self._group is None else 0o660)
 
-    def map(self, name: str, size: int, populate: bool = False) -> mmap.mmap:
+    @contextmanager
+    def sized(self, name: str, size: int) -> Iterator[int]:
+        """The descriptor of a file of `size` bytes, which hugetlbfs rounds up to its pages."""
         with os.fdopen(self.open(name), "r+b") as file:
-            if (found := os.fstat(file.fileno()).st_size) != size:
-                raise self.damaged(name, f"it has {found} bytes, not {size}")
-            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-            return mmap.mmap(file.fileno(), size, flags)
+            info = os.fstat(file.fileno())
+            if info.st_size not in (size, size + -size % info.st_blksize):
+                raise self.damaged(name, f"it has {info.st_size} bytes, not {size}")
+            yield file.fileno()
+
+    def map(self, name: str, size: int, populate: bool = False) -> mmap.mmap:
+        with self.sized(name, size) as fd:
+            whole = 0 if name == ARENA else size  # or hugetlbfs could not unmap it
+            return mmap.mmap(fd, whole, mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0))
 
     def read(self, name: str, kind: type[T]) -> T:
         with os.fdopen(self.open(name), "rb") as file:

@@ -1,9 +1,11 @@
 """Creating a pool's files, and removing them."""
 
+import errno
 import os
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -26,11 +28,15 @@ from ..locks import DAEMON, Locks
 from ..sizes import size_text
 from ..space import ALIGN
 from .index import RECORD
+from .memory import allocate, cgroup_room, huge_page_size
 
 PART_BYTES = 64 * 2**30
 MAX_PAGES = 2**30
 LEASE_ROOM = 4 * 2**20  # must stay free for lease files
 BYTES_A_PAGE = 128  # of metadata, in the records and in the daemon together
+HUGETLBFS_FIX = (
+    "it must be yours to write, and have that much in free huge pages (sysctl vm.nr_hugepages)"
+)
 
 
 def default_max_pages(capacity: int) -> int:
@@ -39,60 +45,79 @@ def default_max_pages(capacity: int) -> int:
 
 
 def create(
-    directory: Directory, capacity: int, max_pages: int | None, part_bytes: int = PART_BYTES
+    directory: Directory,
+    capacity: int,
+    max_pages: int | None,
+    part_bytes: int = PART_BYTES,
+    hugetlbfs: PathLike | None = None,
 ) -> None:
     """Reserve all of a pool's memory. The header comes last: without it there is no pool."""
     if capacity < ALIGN:
         raise BadInput(f"a pool of {capacity} bytes cannot hold a page; give a unit, as in 8GiB")
     max_pages = max_pages or default_max_pages(capacity)
-    sizes = {ARENA: capacity, RECORDS: max_pages * RECORD.itemsize}
     remove(directory, keep=LOCK)
-    if (need := sum(sizes.values()) + LEASE_ROOM) > (
-        free := shutil.disk_usage(directory.path).free
-    ):
+    room, memory = needs(0 if hugetlbfs else capacity, max_pages)
+    if room > (free := shutil.disk_usage(directory.path).free):
         raise BadInput(
-            f"the pool needs {size_text(need)}, but the file system of {directory.path} has "
+            f"the pool needs {size_text(room)}, but the file system of {directory.path} has "
             f"{size_text(free)} free; lower --size, or enlarge it (in Docker, with --shm-size)"
         )
-    if (need := capacity + max_pages * BYTES_A_PAGE) > (free := available_memory()):
+    if memory > (free := available_memory()):
         raise BadInput(
-            f"the pool needs {size_text(need)}, but only {size_text(free)} of memory is available; "
-            "lower --size, or raise the limit (in Docker, --memory as well as --shm-size)"
+            f"the pool needs {size_text(memory)}, but only {size_text(free)} of memory is "
+            "available; lower --size, or raise the limit (in Docker, --memory and --shm-size)"
         )
-    for name, size in sizes.items():
-        with os.fdopen(directory.open(name, create=True), "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, size)
-    # The kernel zeroes memory on first touch. Better here than in an engine.
-    directory.map(ARENA, capacity, populate=True).close()
+    name, arena, size = secrets.token_hex(16), directory.file(ARENA), capacity
+    if hugetlbfs:
+        arena = Path(hugetlbfs).resolve() / f"{ARENA}.{name}"
+        size += -size % huge_page_size(arena.parent)
+        directory.file(ARENA).symlink_to(arena)  # first, so that `remove` always finds the file
+    try:
+        with _draft(directory, directory.file(RECORDS)) as records, _draft(directory, arena) as fd:
+            os.posix_fallocate(records, 0, max_pages * RECORD.itemsize)
+            allocate(fd, size)
+    except OSError as error:
+        raise Error(
+            f"cannot take {size_text(size)} in {hugetlbfs or directory.path}: {error.strerror}; "
+            + (HUGETLBFS_FIX if hugetlbfs else "lower --size, or see: kvstore doctor")
+        ) from None
     directory.write(SPACES, [])
-    directory.write(HEADER, Header(FORMAT, secrets.token_hex(16), capacity, max_pages, part_bytes))
+    directory.write(HEADER, Header(FORMAT, name, capacity, max_pages, part_bytes))
+
+
+def needs(capacity: int, max_pages: int) -> tuple[int, int]:
+    """The room in its file system and the memory that a pool takes."""
+    return capacity + max_pages * RECORD.itemsize + LEASE_ROOM, capacity + max_pages * BYTES_A_PAGE
+
+
+@contextmanager
+def _draft(directory: Directory, path: Path) -> Iterator[int]:
+    """A new file that gets its name only at the end, so even kill -9 leaves no memory behind."""
+    try:
+        fd = os.open(path.parent, os.O_RDWR | os.O_TMPFILE, 0o600)
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:  # as on some disks' file systems
+            raise
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    with os.fdopen(fd, "rb"):
+        yield fd
+        if not os.fstat(fd).st_nlink:  # given a directory, Python calls linkat, which can follow
+            os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=directory.fd)
+    directory.share(path)
 
 
 def available_memory(proc: Path = Path("/proc"), root: Path = Path("/sys/fs/cgroup")) -> int:
     """What the machine has available, or less if a cgroup above this process has less left."""
-    left = [psutil.virtual_memory().available]
-    for line in (proc / "self/cgroup").read_text().splitlines():
-        _, controller, name = line.split(":", 2)
-        if controller not in ("", "memory"):
-            continue
-        limit, held = (
-            ("memory.limit_in_bytes", ("total_rss", "total_shmem"))
-            if controller
-            else ("memory.max", ("anon", "shmem"))
-        )
-        group = Path(name.lstrip("/"))
-        for folder in (root / controller / each for each in (group, *group.parents)):
-            with suppress(OSError, ValueError):  # not mounted, or the limit is "max"
-                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                left.append(
-                    int((folder / limit).read_text()) - sum(int(usage.get(k, 0)) for k in held)
-                )
-    return min(left)
+    return min([psutil.virtual_memory().available, *cgroup_room(proc / "self", root).values()])
 
 
 def remove(directory: Directory, keep: str | None = None) -> None:
     """Remove a pool's own files, the header first and the lock last."""
-    for name in (HEADER, *(lease_name(*lease) for lease in directory.leases()), *FILES):
+    directory.file(HEADER).unlink(missing_ok=True)
+    with suppress(Error):  # it is gone already, or is not this pool's
+        if arena := directory.huge_arena():
+            arena.unlink()
+    for name in (*(lease_name(*lease) for lease in directory.leases()), *FILES):
         if name != keep:
             directory.file(name).unlink(missing_ok=True)
 

@@ -5,8 +5,7 @@ import threading
 import weakref
 from typing import ClassVar
 
-import numpy as np
-
+from .. import mapping
 from ..directory import ARENA, Directory, Header
 
 _mapped: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
@@ -16,15 +15,16 @@ class Arena:
     guard: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, directory: Directory, header: Header) -> None:
-        # Populated now, so that no request takes page faults and registration is quicker.
-        self.memory = np.frombuffer(directory.map(ARENA, header.capacity, populate=True), np.uint8)
+        with directory.sized(ARENA, header.capacity) as fd:
+            self.memory = mapping.aligned(fd)[: header.capacity]
+        mapping.populate(self.memory)
         self.address: int = self.memory.ctypes.data
         self.part_bytes = header.part_bytes
         self.registered = False
 
     @classmethod
     def of(cls, directory: Directory, header: Header) -> "Arena":
-        key = os.getpid(), directory.file(ARENA).stat().st_ino, header.id
+        key = os.getpid(), directory.file(ARENA).lstat().st_ino, header.id
         with cls.guard:
             arena = _mapped[key] = _mapped.get(key) or cls(directory, header)
         return arena
