@@ -16,7 +16,7 @@ import msgspec
 from .errors import BadInput, Error, Unavailable
 from .space import Space
 
-DEFAULT_POOL = "/dev/shm/kvstore"
+DEFAULT_POOL, POOL_VARIABLE = "/dev/shm/kvstore", "KVSTORE_POOL"
 FORMAT = 1
 
 HEADER, SPACES, ARENA, RECORDS, SOCKET, DRAFT, LOCK = FILES = tuple(
@@ -46,6 +46,10 @@ class Header(Format, frozen=True):
                 f"a page of {space.page_bytes:,} bytes is larger than the pool of "
                 f"{self.capacity:,} bytes; start kvstore-server with a larger --size"
             )
+
+
+def default_pool() -> str:
+    return os.environ.get(POOL_VARIABLE) or DEFAULT_POOL
 
 
 def lease_name(client: int, number: int) -> str:

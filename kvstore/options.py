@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .directory import DEFAULT_POOL
+from .directory import DEFAULT_POOL, POOL_VARIABLE
 from .errors import Error
 
 # Kubernetes sets KVSTORE_METRICS_PORT=tcp://... in every pod if a Service is named kvstore-metrics.
@@ -44,7 +44,7 @@ class Command(click.Command):
 pool_option = click.option(
     "--pool",
     metavar="DIR",
-    envvar="KVSTORE_POOL",
+    envvar=POOL_VARIABLE,
     default=DEFAULT_POOL,
     show_default=True,
     help="The pool directory.",

@@ -166,16 +166,18 @@ class Machine:
         limits = (f / "memory.swap.max" for f in memory.cgroups(self._process, self._cgroups))
         barred = any(limit.exists() and limit.read_text() == "0\n" for limit in limits)
         safe = barred or self._hugetlbfs or "noswap" in memory.file_system(self.folder)[1]
-        fix = "set MemorySwapMax=0 for the daemon, use a tmpfs mounted with noswap, or swapoff -a"
+        fix = "swapoff -a, use a tmpfs mounted with noswap, or set MemorySwapMax=0 for the daemon"
         return verdict(safe, f"the arena {'cannot' if safe else 'can'} be swapped out", fix)
 
     def remove_ipc(self) -> Finding:
         """logind empties /dev/shm of an ordinary user's files when that user logs out."""
         owner = self.path.stat().st_uid if self.folder == self.path else os.geteuid()
-        if owner <= LAST_SYSTEM_USER or not self.path.resolve().is_relative_to("/dev/shm"):
-            return Finding("ok", "it spares system users, and all that is outside /dev/shm")
+        if owner <= LAST_SYSTEM_USER:
+            return Finding("ok", f"logind spares the files of user {owner}, a system user")
         if not (self._root / "run/systemd/system").exists():
             return Finding("skip", "systemd is not in sight; from a container, check the host")
+        if not self.path.resolve().is_relative_to("/dev/shm"):
+            return Finding("ok", "logind spares what lies outside /dev/shm")
         folders = [self._root / top / "systemd" for top in ("usr/lib", "run", "etc")]
         extra = {file.name: file for f in folders for file in f.glob("logind.conf.d/*.conf")}
         config = configparser.ConfigParser(strict=False, interpolation=None, allow_no_value=True)

@@ -124,7 +124,7 @@ def remove(directory: Directory, keep: str | None = None) -> None:
 
 def destroy(path: PathLike) -> None:
     """Free a pool that no one uses, and its directory if nothing else is in it."""
-    if not any(Path(path, name).exists() for name in FILES):
+    if not any(os.path.lexists(Path(path, name)) for name in FILES):
         raise Error(f"there is no pool at {path}; nothing was removed")
     directory = Directory(path)
     locks = Locks.of(directory, create=True)
