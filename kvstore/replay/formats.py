@@ -1,6 +1,8 @@
 """The WEKA and Mooncake formats, turned into request graphs."""
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated
 
@@ -12,6 +14,7 @@ from .traces import Request, Trace
 
 MOONCAKE_BLOCK = 512
 MAX_TOKENS = 2**24
+STOPS = "tool_use", "end_turn"
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Time = Annotated[float, Meta(ge=0, le=1e15)]
@@ -26,6 +29,7 @@ class WekaEntry(Struct):
     output_tokens: Tokens | None = field(name="out", default=None)
     hash_ids: list[int] | None = None
     api_time: Time | None = None
+    stop: str | None = None
     status: str | None = None
     duration_ms: Time | None = None
     requests: "list[WekaEntry] | None" = None
@@ -39,7 +43,7 @@ class WekaEntry(Struct):
 
 
 class WekaFile(Struct):
-    requests: list[WekaEntry]
+    requests: msgspec.Raw  # decoded a session at a time
     block_size: Annotated[int, Meta(gt=0, le=MAX_TOKENS)] = 64
 
 
@@ -51,7 +55,28 @@ class MooncakeLine(Struct):
 
 
 def weka(name: str, data: bytes) -> Trace:
-    file = msgspec.json.decode(data, type=WekaFile, strict=False)
+    return _session(name, msgspec.json.decode(data, type=WekaFile, strict=False))
+
+
+def weka_sessions(name: str, data: bytes) -> Iterator[Trace]:
+    """One session, or several: one after another, or in an array."""
+    decoder = msgspec.json.Decoder(WekaFile | list[WekaFile], strict=False)
+    found = decoder.decode_lines(data)
+    files = [file for each in found for file in (each if isinstance(each, list) else [each])]
+    if len(files) == 1:
+        yield _session(name, files.pop())
+    for number, file in enumerate(files, 1):
+        try:
+            yield _session(f"{name}#{number}", file)
+        except ValueError as error:
+            raise ValueError(f"session {number}: {error}") from None
+
+
+def _session(name: str, file: WekaFile) -> Trace:
+    try:
+        entries = msgspec.json.decode(file.requests, type=list[WekaEntry], strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error).replace("`$", "`$.requests")) from None
     requests: list[Request] = []
     main: list[Request] = []
     ends: list[tuple[int, float, Request]] = []  # of each subagent, after how many main requests
@@ -61,12 +86,12 @@ def weka(name: str, data: bytes) -> Trace:
             entry.hash_ids or [], entry.input_tokens or 0, file.block_size, entry.t
         )
         sizes = entry.input_tokens or 0, entry.output_tokens or 0
-        requests.append(
-            Request(entry.t + shift, entry.api_time or 0, *sizes, blocks, previous, [], agent)
-        )
+        times = entry.t + shift, entry.api_time or 0
+        stop = entry.stop if entry.stop in STOPS else ""
+        requests.append(Request(*times, *sizes, blocks, previous, [], agent, stop))
         return requests[-1]
 
-    for entry in file.requests:
+    for entry in entries:
         previous = main[-1] if main else None
         if entry.type != "subagent":
             main.append(add(entry, 0, previous, 0))
@@ -87,21 +112,27 @@ def weka(name: str, data: bytes) -> Trace:
     return _trace(name, file.block_size, requests, timed=False)
 
 
-def mooncake_line(line: bytes) -> Request:
-    call = msgspec.json.decode(line, type=MooncakeLine, strict=False)
+def mooncake(name: str, data: bytes) -> Trace:
+    """A request a line, or an array of them."""
+    if re.match(rb"\s*\[", data):
+        calls = msgspec.json.decode(data, type=list[MooncakeLine], strict=False)
+        return _trace(name, MOONCAKE_BLOCK, [_arrival(call) for call in calls], timed=True)
+    requests, decoder = [], msgspec.json.Decoder(MooncakeLine, strict=False)
+    for line in re.finditer(rb"\S[^\r\n]*", data):
+        try:
+            requests.append(_arrival(decoder.decode(line[0])))
+        except ValueError as error:
+            raise ValueError(f"line {line_at(data, line.start())}: {error}") from None
+    return _trace(name, MOONCAKE_BLOCK, requests, timed=True)
+
+
+def line_at(data: bytes, offset: int) -> int:
+    return 1 + max(data.count(b"\n", 0, offset), data.count(b"\r", 0, offset))
+
+
+def _arrival(call: MooncakeLine) -> Request:
     blocks = _full_blocks(call.hash_ids, call.input_length, MOONCAKE_BLOCK, call.timestamp)
     return Request(call.timestamp / 1000, 0, call.input_length, call.output_length, blocks)
-
-
-def mooncake(name: str, data: bytes) -> Trace:
-    requests = []
-    for number, line in enumerate(data.splitlines(), 1):
-        try:
-            if line.strip():
-                requests.append(mooncake_line(line))
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-    return _trace(name, MOONCAKE_BLOCK, requests, timed=True)
 
 
 def _full_blocks(ids: list[int], tokens: int, block_size: int, time: float) -> np.ndarray:
@@ -123,4 +154,19 @@ def _trace(name: str, block_size: int, requests: list[Request], timed: bool) -> 
     ids = np.unique(np.concatenate([request.blocks for request in requests]))
     for request in requests:
         request.blocks = np.searchsorted(ids, request.blocks).astype(np.int32)
+    if not _chained(requests, len(ids)):  # ids of contents: a block hits only after its prefix
+        prefixes: dict[tuple[int, int], int] = {}
+        for request in requests:
+            last = -1
+            for at, block in enumerate(request.blocks.tolist()):
+                last = request.blocks[at] = prefixes.setdefault((last, block), len(prefixes))
     return Trace(name, block_size, requests, timed)
+
+
+def _chained(requests: list[Request], count: int) -> bool:
+    """Whether each id always follows the same one."""
+    parents = np.empty(count, np.int32)
+    chains = [request.blocks for request in requests if len(request.blocks)]
+    for blocks in chains:
+        parents[blocks[0]], parents[blocks[1:]] = -1, blocks[:-1]
+    return all(parents[b[0]] == -1 and (parents[b[1:]] == b[:-1]).all() for b in chains)
