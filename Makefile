@@ -15,7 +15,7 @@ endif
 
 PIP = .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test test-gpu test-browser test-sglang test-vllm chaos fuzz sanitize
+.PHONY: demo test test-gpu test-browser test-cluster test-sglang test-vllm chaos fuzz sanitize
 .PHONY: bench bench-sglang bench-vllm lint clean
 
 demo: $(RUNTIME)
@@ -30,6 +30,9 @@ test-gpu: $(DEV)
 
 test-browser: $(DEV)
 	$(PYTHON) -m pytest tests/browser
+
+test-cluster: $(DEV)
+	$(PYTHON) -m pytest tests/cluster
 
 chaos: $(DEV)
 	$(PYTHON) -m tests.chaos $(ARGS)

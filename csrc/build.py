@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cffi import FFI
 
-HEADERS = ["csrc/index.h", "csrc/copy.h"]
+HEADERS = ["csrc/history.h", "csrc/index.h", "csrc/copy.h"]
 declarations = "".join(Path(header).read_text() for header in HEADERS)
 
 ffi = FFI()
@@ -12,7 +12,7 @@ ffi.cdef(declarations)
 ffi.set_source(
     "kvstore._native",
     "#include <stdint.h>\n" + declarations,
-    sources=["csrc/index.c", "csrc/copy.c"],
-    depends=HEADERS,
+    sources=sorted(map(str, Path("csrc").glob("*.c"))),
+    depends=[*HEADERS, "csrc/internal.h"],
     extra_compile_args=["-O3", "-std=gnu11"],
 )

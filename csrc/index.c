@@ -1,28 +1,9 @@
 #include <stdatomic.h>
-#include <stdint.h>
-#include <string.h>
 
-#include "index.h"
+#include "internal.h"
 
-#define R(page) (ix->records[page])
-#define L(page) (ix->links[page])
-#define RING (ix->count)
 /* kill -9 falls between two instructions, so keeping the compiler's order is enough. */
 #define IN_ORDER() atomic_signal_fence(memory_order_seq_cst)
-
-static inline uint64_t fold(uint64_t a, uint64_t b) {
-    __uint128_t product = (__uint128_t)a * b;
-    return (uint64_t)product ^ (uint64_t)(product >> 64);
-}
-
-static inline uint64_t hash(const uint8_t *key, uint64_t h) {
-    for (int i = 0; i < 32; i += 8) {
-        uint64_t word;
-        memcpy(&word, key + i, 8);
-        h = fold(h ^ word, 0x9E3779B97F4A7C15u);
-    }
-    return h;
-}
 
 static uint32_t seal_of(const kv_record *r) {
     uint64_t rest = (uint64_t)r->size << 32 | (uint64_t)r->space << 16 | r->key_bytes << 8;
@@ -37,39 +18,6 @@ static inline int has_key(const kv_record *r, const uint8_t *key, uint8_t length
     return r->key_bytes == length && !memcmp(r->key, key, 32);
 }
 
-/* The eviction queue. A visit queues only the last page of its chain: an ancestor cannot leave
- * before its descendants, and follows the last of them unless a later visit ended on it. */
-
-static void dequeue(kv_index *ix, int32_t page) {
-    if (L(page).older < 0) return;
-    L(L(page).older).newer = L(page).newer;
-    L(L(page).newer).older = L(page).older;
-    L(page).older = L(page).newer = -1;
-}
-
-static void enqueue(kv_index *ix, int32_t page, int32_t after) {
-    L(page).older = after;
-    L(page).newer = L(after).newer;
-    L(L(after).newer).older = page;
-    L(after).newer = page;
-}
-
-static void touch(kv_index *ix, int32_t page) {
-    dequeue(ix, page);
-    enqueue(ix, page, L(RING).older);
-    R(page).used = ++ix->clock;
-}
-
-/* Link a parentless page, unless that closes a loop. Returns whether `parent` is its parent. */
-static inline int adopt(kv_index *ix, int32_t parent, int32_t child) {
-    if (R(child).parent >= 0) return R(child).parent == parent;
-    for (int32_t up = parent; up >= 0; up = L(child).children ? R(up).parent : -1)
-        if (up == child) return 0;
-    R(child).parent = parent;
-    L(parent).children++;
-    return 1;
-}
-
 /* Returns 0, and leaves the index alone, if the page's space has that key already. */
 static int insert(kv_index *ix, int32_t page) {
     int32_t *first = bucket(ix, R(page).key, L(page).family), head = page;
@@ -82,7 +30,13 @@ static int insert(kv_index *ix, int32_t page) {
     L(page).head = head;
     L(page).next = *first;
     *first = page;
+    S(page).pages++;
     return 1;
+}
+
+static void spare(kv_index *ix, int32_t page) {
+    if (L(page).family >= 0) S(page).bytes -= R(page).size;
+    ix->spare[ix->spares++] = page;
 }
 
 static void make_void(kv_record *r) {
@@ -97,31 +51,32 @@ static void unlink_page(kv_index *ix, int32_t *at) {
     make_void(&R(page));
     *at = L(page).next;
     dequeue(ix, page);
-    if (!L(page).pins) ix->spare[ix->spares++] = page;
+    S(page).pages--;
+    if (!L(page).pins) spare(ix, page);
 }
 
-/* Expects empty buckets, and links that hold nothing but pins. Leaves the queue empty. */
-void kv_rebuild(kv_index *ix, const int32_t *families, int32_t spaces) {
-    L(RING).older = L(RING).newer = RING;
+/* Expects empty buckets and heaps, and links that hold nothing but pins. */
+void kv_rebuild(kv_index *ix, int32_t spaces) {
     for (int32_t page = 0; page < ix->count; page++) {
         kv_record *r = &R(page);
         int32_t ahead = page + 16 < ix->count ? page + 16 : page;
         if (R(ahead).seal && R(ahead).space < spaces)
-            __builtin_prefetch(bucket(ix, R(ahead).key, families[R(ahead).space]));
-        L(page).older = L(page).newer = L(page).walked = -1;
+            __builtin_prefetch(bucket(ix, R(ahead).key, S(ahead).family));
+        L(page).place = L(page).walked = -1;
         if (!r->seal && !L(page).pins) continue;
-        L(page).family = r->space < spaces ? families[r->space] : -1;
+        L(page).family = r->space < spaces ? S(page).family : -1;
         if (L(page).family < 0 || (r->seal && (r->seal != seal_of(r) || !insert(ix, page))))
             make_void(r);
+        if (L(page).family >= 0 && (r->seal || L(page).pins)) S(page).bytes += r->size;
     }
     for (int32_t page = 0; page < ix->count; page++) { /* the heads may be other pages now */
         if (!R(page).seal) continue;
         int32_t head = L(page).head, up = R(page).parent;
-        int known = up >= 0 && up < ix->count && R(up).seal && L(up).family == L(page).family;
-        if (known) R(head).parent = L(up).head;
+        int sound = up >= 0 && up < ix->count && R(up).seal && L(up).family == L(page).family;
+        if (sound) R(head).parent = L(up).head;
         if (R(page).used > R(head).used) R(head).used = R(page).used;
         IN_ORDER();
-        if (!known || head != page) R(page).parent = -1;
+        if (!sound || head != page) R(page).parent = -1;
     }
     for (int32_t page = ix->count; page--;) {
         if (!R(page).seal && !L(page).pins) ix->spare[ix->spares++] = page;
@@ -132,6 +87,11 @@ void kv_rebuild(kv_index *ix, const int32_t *families, int32_t spaces) {
             else if (up >= 0) L(up).children++;
         }
     }
+    for (int32_t page = 0; page < ix->count; page++) {
+        if (!R(page).seal || L(page).head != page) continue;
+        if (R(page).used > ix->clock) ix->clock = R(page).used;
+        if (!L(page).children) enqueue(ix, page);
+    }
 }
 
 static inline int is_page(kv_index *ix, int32_t page, kv_keys k, int64_t i) {
@@ -140,9 +100,9 @@ static inline int is_page(kv_index *ix, int32_t page, kv_keys k, int64_t i) {
 
 /* Look up n <= 32 keys side by side, so that their cache misses overlap. */
 static void find_batch(kv_index *ix, kv_keys k, int64_t start, int n, int32_t *pages) {
-    int32_t *at[32];
+    int32_t *at[32], family = ix->tallies[k.space].family;
     for (int j = 0; j < n; j++)
-        __builtin_prefetch(at[j] = bucket(ix, k.keys + 32 * (start + j), k.family));
+        __builtin_prefetch(at[j] = bucket(ix, k.keys + 32 * (start + j), family));
     for (uint64_t open = (1ull << n) - 1; open;) {
         for (uint64_t rest = open; rest; rest &= rest - 1) {
             int j = __builtin_ctzll(rest);
@@ -172,20 +132,10 @@ int64_t kv_find(kv_index *ix, kv_keys k, int64_t n, int leading, int32_t *pages)
     return n;
 }
 
-void kv_visit(kv_index *ix, const int32_t *pages, int64_t n, int chained, uint64_t now) {
-    int32_t child = -1;
-    if (now > ix->clock) ix->clock = now;
-    while (n--) { /* backwards, so that what lies beyond a gap leaves first */
-        int32_t head = pages[n] < 0 ? -1 : L(pages[n]).head;
-        if (head >= 0 && (child < 0 || !adopt(ix, head, child))) touch(ix, head);
-        if (chained) child = head;
-    }
-}
-
 void kv_pin(kv_index *ix, const int32_t *pages, int64_t n, int64_t *offsets) {
     for (int64_t i = 0; i < n; i++) {
-        L(pages[i]).pins++;
-        offsets[i] = R(pages[i]).offset;
+        ix->pinned += !L(pages[i]).pins++;
+        offsets[i] = R(pages[i]).offset | R(pages[i]).encoding;
     }
 }
 
@@ -193,19 +143,23 @@ void kv_unpin(kv_index *ix, const int32_t *pages, int64_t n) {
     while (n--) {
         int32_t page = pages[n], head = L(page).head;
         if (--L(page).pins) continue;
-        if (!R(page).seal) ix->spare[ix->spares++] = page;
-        else if (!L(head).children && L(head).older < 0) touch(ix, head);
+        ix->pinned--;
+        if (!R(page).seal) spare(ix, page);
+        else if (!L(head).children && L(head).place < 0) touch(ix, head);
     }
 }
 
 void kv_claim(kv_index *ix, kv_keys k, const int64_t *which, const int64_t *offsets, int64_t n,
-              uint32_t size, int32_t *pages) {
+              uint32_t size, uint8_t encoding, uint32_t visit, int32_t *pages) {
+    ix->tallies[k.space].bytes += n * size;
+    ix->pinned += n;
     for (int64_t i = 0; i < n; i++) {
         int32_t page = pages[i] = ix->spare[--ix->spares];
         R(page) = (kv_record){.offset = offsets[i], .size = size, .parent = -1, .space = k.space,
-                              .key_bytes = k.lengths[which[i]]};
+                              .key_bytes = k.lengths[which[i]], .encoding = encoding};
         memcpy(R(page).key, k.keys + 32 * which[i], 32);
-        L(page) = (kv_link){.family = k.family, .head = page, .pins = 1, .older = -1, .newer = -1};
+        L(page) = (kv_link){
+            .family = S(page).family, .head = page, .pins = 1, .place = -1, .visit = visit};
     }
 }
 
@@ -219,22 +173,31 @@ void kv_publish(kv_index *ix, const int32_t *pages, int64_t n) {
     }
 }
 
-void kv_evict(kv_index *ix, int64_t bytes, int64_t spares) {
-    while ((bytes > 0 || ix->spares < spares) && L(RING).newer != RING) {
-        int32_t head = L(RING).newer, parent = R(head).parent, kept = L(head).children;
-        int32_t *at = bucket(ix, R(head).key, L(head).family);
+void kv_evict(kv_index *ix, int32_t share, int64_t bytes, int64_t spares) {
+    for (int32_t head; (bytes > 0 || ix->spares < spares) && (head = victim(ix, share)) >= 0;) {
+        int32_t parent = R(head).parent, pinned = 0, *at = bucket(ix, R(head).key, L(head).family);
         if (parent >= 0) __builtin_prefetch(bucket(ix, R(parent).key, L(head).family));
-        dequeue(ix, head); /* a kept page returns when its last child or pin goes */
         for (int32_t page = *at; page >= 0; page = L(page).next)
-            if (L(page).head == head) kept |= L(page).pins;
-        if (kept) continue;
-        if (parent >= 0 && !--L(parent).children && L(parent).older < 0) {
-            R(parent).used = R(head).used;
-            enqueue(ix, parent, RING);
+            if (L(page).head == head) pinned |= L(page).pins;
+        if (pinned) {
+            dequeue(ix, head); /* it returns when its last pin goes */
+            continue;
         }
+        if (parent >= 0 && !--L(parent).children) {
+            if (R(head).used > R(parent).used) R(parent).used = R(head).used;
+            replace(ix, head, parent);
+        }
+        haunt(ix, R(head).key, S(head).tribe, L(head).visit, 0);
+        double idle = ix->now - R(head).used / 1e9;
+        int age = idle < 1 ? 0 : idle >= 1 << 14 ? 8 : 1 + (63 - __builtin_clzll(idle)) / 2;
         while (*at >= 0) {
-            if (L(*at).head == head) bytes -= R(*at).size, unlink_page(ix, at);
-            else at = &L(*at).next;
+            if (L(*at).head != head) {
+                at = &L(*at).next;
+                continue;
+            }
+            S(*at).evicted[age]++, S(*at).idle_seconds += idle > 0 ? idle : 0;
+            bytes -= R(*at).size;
+            unlink_page(ix, at);
         }
     }
 }

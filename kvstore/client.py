@@ -1,9 +1,12 @@
 """Requests to the daemon. A client maps no arena and needs no torch, so schedulers can use it."""
 
 import logging
+import secrets
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import index
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
@@ -18,12 +21,14 @@ from .hit import Hit, Ticket
 from .keys import Keys, KeysLike
 from .lease import Lease
 from .locks import lease_byte
-from .space import Space
+from .space import RAW, Space
 
 log = logging.getLogger("kvstore")
 
 TIMEOUT_S = 1.0
 RESERVE_TRIES = 4096  # each moves 64 MiB in the arena
+POLL_S = 0.0005, 0.005  # the least and most between two looks at a lower tier's progress
+FLUSH_S = 10.0
 
 
 class Reservation(NamedTuple):
@@ -36,10 +41,18 @@ class Reservation(NamedTuple):
 
 class Client:
     """Opening needs a running daemon. After that, if the daemon is dead or silent for `timeout`
-    seconds, lookups miss and stores store nothing until one serves the pool again."""
+    seconds, lookups miss and stores store nothing until one serves the pool again.
 
-    def __init__(self, pool: PathLike = DEFAULT_POOL, timeout: float = TIMEOUT_S) -> None:
-        self.connection = Connection(Directory(pool), timeout)
+    clock: virtual time, for a daemon that a replay has started.
+    """
+
+    def __init__(
+        self,
+        pool: PathLike = DEFAULT_POOL,
+        timeout: float = TIMEOUT_S,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self.connection = Connection(Directory(pool), timeout, clock)
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._failing = False
         weakref.finalize(self, self.connection.close, wait=False).atexit = False
@@ -60,7 +73,7 @@ class Client:
 
         windows: for each space, the trailing pages that this lookup needs, if not the space's own.
         """
-        found, _ = self._try(_match(spaces, keys, False, request_id, windows), p.Matched)
+        found, _ = self._try(_match(spaces, keys, request_id, windows, lease=False), p.Matched)
         return _lengths(found)
 
     def match(
@@ -69,9 +82,27 @@ class Client:
         keys: KeysLike,
         request_id: str | None = None,
         windows: list[int] | None = None,
+        wait: float = 0.0,
     ) -> Hit:
-        """The longest prefix that all `spaces` can restore, leased."""
-        return self.match_all(spaces, keys, request_id, windows)[0]
+        """The longest prefix that all `spaces` can restore, leased.
+
+        wait: the most seconds to wait for lower tiers to bring up more of it.
+        """
+        if not wait >= 0:
+            raise BadInput(f"wait must be 0 or more seconds, not {wait!r}")
+        began = time.monotonic()
+        question = spaces, Keys.pack(keys), request_id or (wait and secrets.token_hex(8)) or None
+        hit = self.match_all(*question, windows)[0]
+        if not (wait and hit.coming):
+            return hit
+        while (waited := time.monotonic() - began) < wait:  # the hit keeps the head in the pool
+            time.sleep(min(max(waited / 16, POLL_S[0]), POLL_S[1], wait - waited))
+            found, _ = self._try(_match(*question, windows, lease=False), p.Matched)
+            if not (found and found.coming):
+                break
+        shorter, longer = sorted([hit, self.match_all(*question, windows)[0]], key=len)
+        shorter.release()
+        return longer
 
     def match_all(
         self,
@@ -81,10 +112,30 @@ class Client:
         windows: list[int] | None = None,
     ) -> tuple[Hit, NDArray[np.intp]]:
         """What `match` and `lookup` give, from one request."""
-        found, lease = self._try(_match(spaces, keys, True, request_id, windows), p.Matched)
-        if not lease:
-            return self._hit(0, spaces, [b""] * len(spaces), None), _lengths(None)
-        return self._hit(len(found.restorable) - 1, spaces, found.offsets, lease), _lengths(found)
+        found, lease = self._try(_match(spaces, keys, request_id, windows, lease=True), p.Matched)
+        if lease:
+            hit = self._hit(len(found.restorable) - 1, spaces, found.offsets, lease)
+        else:
+            hit = self._hit(0, spaces, [b""] * len(spaces), None)
+        if found:
+            hit.coming, hit.tiers = found.coming, found.tiers
+        return hit, _lengths(found)
+
+    def probe(
+        self, space: Space, keys: KeysLike, lease: bool = False
+    ) -> tuple[NDArray[np.int64], Lease | None]:
+        """For each key, a number that is negative if it has no page. With `lease`, the page's
+        place. Eviction takes no notice, and it raises if the daemon is away."""
+        places, held = self.connection.call(p.Probe(space, Keys.pack(keys), lease), bytes)
+        return _ints(places), held
+
+    def finished(self, request_id: str, reason: str = "", output_tokens: int = 0) -> None:
+        """Tell eviction how the request that lookups named has ended. It waits for nothing.
+
+        reason: any label out of a few, such as "tool_calls" and "stop".
+        """
+        about = _name(request_id), _name(reason), max(index(output_tokens), 0)
+        self.connection.tell(p.Finished(*about, self.connection.clock()))
 
     def redeem(self, ticket: bytes) -> Hit:
         """The hit behind `Hit.ticket`. It stays loadable here whatever its owner does."""
@@ -107,9 +158,13 @@ class Client:
                 raise BadInput("this hit has ended: its owner released it, or died")
         return self._hit(t.length, t.spaces, t.offsets, lease)
 
-    def reserve(self, write: p.Write) -> Reservation | None:
+    def reserve(
+        self, write: p.Write, parent: bool = False, encoding: int = RAW, flushed: int | None = None
+    ) -> Reservation | None:
         """Room for the keys that the pool lacks, or None if the daemon is away."""
-        request = p.Reserve(*msgspec.structs.astuple(write))
+        request = p.Reserve(
+            write.space, write.keys, write.start, write.stop, parent, encoding, flushed
+        )
         for _ in range(RESERVE_TRIES):
             room, lease = self._try(request, p.Reserved | Literal["again"])
             if room != "again":
@@ -118,9 +173,11 @@ class Client:
                 )
         return None
 
-    def commit(self, write: p.Write, lease: Lease) -> int:
-        """Publish a reservation whose bytes have all arrived. Returns how many keys are stored."""
+    def commit(self, write: p.Write, lease: Lease, failed: NDArray[np.int64] | None = None) -> int:
+        """Publish a reservation, but for the pages at offsets `failed`, once all its bytes have
+        arrived. Returns how many keys are stored."""
         request = p.Commit(write.space, write.keys, write.start, write.stop, lease.number)
+        request.failed = b"" if failed is None else failed.tobytes()
         stored = self._try(request, int)[0]
         lease.release()
         return stored or 0
@@ -130,8 +187,17 @@ class Client:
         return status
 
     def flush(self, namespace: str | None = None) -> int:
-        """Drop every page, or one namespace's. Returns how many."""
-        return int(self.connection.call(p.Flush(namespace), int)[0])
+        """Drop every page, or one namespace's. Returns how many DRAM held."""
+        dropped = int(self.connection.call(p.Flush(namespace), int)[0])
+        deadline = time.monotonic() + FLUSH_S
+        while late := [tier.name for tier in self.status().tiers if not tier.flushed]:
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"DRAM is flushed, but the {late[0]} tier does not answer; it is flushed when "
+                    "it does, unless the pool is destroyed or the node reboots first"
+                )
+            time.sleep(POLL_S[1])
+        return dropped
 
     def close(self) -> None:
         """Release this client's hits and leave the pool."""
@@ -179,11 +245,15 @@ def _lengths(found: p.Matched | None) -> NDArray[np.intp]:
 def _match(
     spaces: Sequence[Space],
     keys: KeysLike,
-    lease: bool,
     request_id: str | None,
     windows: list[int] | None,
+    lease: bool,
 ) -> p.Match:
     if not 0 < len(spaces) <= p.MAX_GROUPS:
         raise BadInput(f"a lookup takes 1 to {p.MAX_GROUPS} spaces, not {len(spaces)}")
-    name = None if request_id is None else ascii(request_id)[-256:]
+    name = None if request_id is None else _name(request_id)
     return p.Match(list(spaces), Keys.pack(keys), lease, name, windows)
+
+
+def _name(given: object) -> str:
+    return ascii(given)[-256:]

@@ -5,6 +5,8 @@ import secrets
 import threading
 import time
 import weakref
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from queue import Empty, SimpleQueue
@@ -35,7 +37,11 @@ class Connection:
     Releasing and closing only wake a thread of ours, so finalizers and signal handlers may do both.
     """
 
-    def __init__(self, directory: Directory, timeout: float) -> None:
+    def __init__(
+        self, directory: Directory, timeout: float, clock: Callable[[], float] | None = None
+    ) -> None:
+        self.clock: Callable[[], float | None] = clock or (lambda: None)
+        self.notes: deque[p.Note] = deque(maxlen=p.MAX_NOTES)  # for the next message to carry
         self.directory, self.header, self._timeout = directory, directory.header(), float(timeout)
         self.locks = Locks.of(directory)
         self.id = secrets.randbits(61) + 1
@@ -70,6 +76,11 @@ class Connection:
                 lease = Lease(self.locks, self.id, number, partial(self._news.put, number))
                 self._held[number] = lease.end
             return p.decode(reply.body, type=answer), lease
+
+    def tell(self, note: p.Note) -> None:
+        """Send it soon, with no wait. It is lost if the daemon is away."""
+        self.notes.append(note)
+        self._news.put(0)
 
     def close(self, wait: bool = True) -> None:
         """Leave the pool, once every lease has ended."""
@@ -137,9 +148,10 @@ class Connection:
 
     def _send(self, socket: "zmq.Socket[bytes]", body: p.Body | None) -> None:
         self._number += 1
-        request = p.Request(
-            p.VERSION, self.header.id, self.id, self._number, self._still_held(), body
-        )
+        notes = [self.notes.popleft() for _ in range(len(self.notes))]
+        head = p.VERSION, self.header.id, self.id, self._number
+        now = self.clock() if body else None
+        request = p.Request(*head, self._still_held(), body, notes, now)
         with suppress(zmq.Again):  # the queue to a stalled daemon is full: as good as lost
             socket.send(p.encode(request), zmq.NOBLOCK)
 

@@ -19,8 +19,9 @@ from .space import Space
 DEFAULT_POOL, POOL_VARIABLE = "/dev/shm/kvstore", "KVSTORE_POOL"
 FORMAT = 1
 
-HEADER, SPACES, ARENA, RECORDS, SOCKET, DRAFT, LOCK = FILES = tuple(
-    f"kvstore.{name}" for name in ("pool", "spaces", "arena", "records", "socket", "draft", "lock")
+HEADER, SPACES, FLUSHES, ARENA, RECORDS, SOCKET, DRAFT, LOCK = FILES = tuple(
+    f"kvstore.{name}"
+    for name in ("pool", "spaces", "flushes", "arena", "records", "socket", "draft", "lock")
 )
 HUGE_ARENA = re.compile(r"kvstore\.arena\.[0-9a-f]{32}")
 LEASE = re.compile(r"kvstore\.lease\.(\d+)\.(\d+)")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .errors import BadInput
 from .lease import Lease
+from .protocol import Ranges
 from .space import Space, spans
 
 
@@ -25,12 +26,18 @@ class Hit:
 
     Its pages cannot be evicted, flushed away or overwritten until `release`, or the end of its
     `with` block, and after that until every load of it has ended.
+
+    From a lookup, `tiers` has the range of its keys that each lower tier has just brought up, and
+    `coming` how many more are on their way, or -1 while a tier is being searched.
     """
+
+    coming = 0
 
     def __init__(
         self, pool: str, length: int, offsets: dict[Space, NDArray[np.int64]], lease: Lease | None
     ) -> None:
         self.pool, self._length, self.offsets, self.lease = pool, length, offsets, lease
+        self.tiers: Ranges = {}
 
     def __len__(self) -> int:
         return self._length

@@ -97,17 +97,29 @@ class Keys(msgspec.Struct, frozen=True):
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __add__(self, other: Self) -> Self:
-        """A copy, which later writes to the caller's array do not reach."""
-        data = b"".join((self.data, other.data))
-        return type(self)(memoryview(data), self.lengths + other.lengths)
+    @classmethod
+    def join(cls, parts: Sequence["Keys"]) -> Self:
+        """A copy, which later writes to the callers' arrays do not reach."""
+        data = b"".join(part.data for part in parts)
+        return cls(memoryview(data), b"".join(part.lengths for part in parts))
+
+    @property
+    def rows(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.data, np.uint8).reshape(-1, KEY_BYTES)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> Self:
+        """By a slice, positions or flags."""
+        lengths = np.frombuffer(self.lengths, np.uint8)[which]
+        return type(self)(self.rows[which].ravel().data, lengths.tobytes())
 
     def every(self, span: int) -> Self:
         """The last key of each `span`."""
-        if span == 1:
-            return self
-        rows = np.asarray(self.data).reshape(-1, KEY_BYTES)[span - 1 :: span]
-        return type(self)(rows.ravel().data, self.lengths[span - 1 :: span])
+        return self if span == 1 else self[span - 1 :: span]
+
+    def distinct(self) -> Self:
+        """Each key once, in order."""
+        named = np.column_stack([self.rows, np.frombuffer(self.lengths, np.uint8)])
+        return self[np.sort(np.unique(named.view(f"V{KEY_BYTES + 1}"), return_index=True)[1])]
 
 
 KeysLike = NDArray[np.uint8] | Sequence[bytes] | Keys

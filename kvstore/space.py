@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import gcd
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from .errors import BadInput
 
@@ -44,6 +46,11 @@ class Space(msgspec.Struct, frozen=True):
 
     def room_as(self, encoding: int) -> int:
         return -(-(self.packed_bytes if encoding == PACKED else self.page_bytes) // ALIGN) * ALIGN
+
+
+def decode(places: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Offsets and encodings. The daemon gives a stored page's as one number, their sum."""
+    return places & -ALIGN, places & ALIGN - 1
 
 
 def spans(spaces: Sequence[Space]) -> list[int]:

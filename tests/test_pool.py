@@ -26,7 +26,8 @@ LARGE = Space("other", "all", 192)
 class Rig:
     """A pool with no daemon, and the part that a client plays."""
 
-    def __init__(self, capacity, max_pages=None, part_bytes=files.PART_BYTES):
+    def __init__(self, capacity, max_pages=None, part_bytes=files.PART_BYTES, **policy):
+        self.eviction, self.quotas = policy.get("eviction", "lru"), policy.get("quotas")
         self._folder = tempfile.TemporaryDirectory(dir="/dev/shm", prefix="kvstore-test-")
         self.directory = Directory(self._folder.name)
         files.create(self.directory, capacity, max_pages, part_bytes)
@@ -35,7 +36,7 @@ class Rig:
         self.restart()
 
     def restart(self):
-        self.pool = Pool(self.directory)
+        self.pool = Pool(self.directory, self.eviction, self.quotas)
 
     def tick(self):
         self.now += 1
@@ -76,7 +77,7 @@ class Rig:
 
     def has(self, space, keys):
         """Which keys are stored, without touching them."""
-        return (self.pool.index.find(self.pool.spaces.ids(space), Keys.pack(keys)) >= 0).tolist()
+        return (self.pool.index.find(self.pool.spaces.number(space), Keys.pack(keys)) >= 0).tolist()
 
     def close(self):
         self._folder.cleanup()
@@ -166,7 +167,7 @@ class Exactness(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.rig = Rig(64 * 24, max_pages=20, part_bytes=64 * 13)
+        self.rig = Rig(64 * 24, max_pages=20, part_bytes=64 * 13, eviction="density", quotas={"m": 64 * 15})
         self.committed, self.hits, self.stores, self.known = set(), [], [], set()
 
     def teardown(self):

@@ -1,4 +1,4 @@
-"""Page records and what is derived from them: the hash table, the tree and the eviction queue."""
+"""Page records and what is derived from them: the hash table, the tree and its leaves."""
 
 import secrets
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from .._native import ffi, lib
 from ..keys import Keys
+from .eviction import History
+from .spaces import Spaces
 
 Pages = NDArray[np.int32]  # record numbers; -1 is no page
 Offsets = NDArray[np.int64]
@@ -26,6 +28,7 @@ RECORD = np.dtype(
         ("encoding", "u1"),
     ]
 )
+RERANK_S, RERANK_LEAF_S = 1.0, 2e-5  # ranks are this stale at most, and more for each leaf
 LINK = np.dtype([(name, "i4") for name, _ in ffi.typeof("kv_link").fields])
 
 
@@ -33,47 +36,52 @@ def _c(array: NDArray[Any]) -> Any:
     return ffi.from_buffer("int32_t[]" if array.itemsize == 4 else "int64_t[]", array)
 
 
+def _query(space: int, keys: Keys) -> tuple[Any, Any, int]:
+    return ffi.from_buffer("uint8_t[]", keys.data), ffi.from_buffer(keys.lengths), space
+
+
 class Index:
     """A record is published (sealed, findable), pinned, both, or spare.
 
-    `ids` is a space's number and its family's: see `Spaces`. The calls that make records spare
-    return them, and the caller frees their room.
+    The calls that make records spare return them, and the caller frees their room.
     """
 
-    def __init__(self, records: NDArray[np.void], families: list[int], pinned: Pages) -> None:
-        count = len(records)
-        self._records, self._links = records, np.zeros(count + 1, LINK)
-        self.records, self.links = records, self._links[:count]
+    def __init__(
+        self, records: NDArray[np.void], spaces: Spaces, pinned: Pages, history: History
+    ) -> None:
+        count, shares = len(records), len(spaces.quotas)
+        self.records = self._records = records
+        self.links = self._links = np.zeros(count, LINK)
         np.add.at(self.links["pins"], pinned, 1)
+        self._spaces, self._history, self._rerank_at = spaces, history, 0.0
         self._buckets = np.full(2 << (count - 1).bit_length(), -1, np.int32)
         self._spare = np.empty(count, np.int32)
+        self._leaves = [np.empty(count * ffi.sizeof("kv_leaf"), np.uint8) for _ in range(shares)]
+        heaps = [[ffi.from_buffer("kv_leaf[]", leaves), 0] for leaves in self._leaves]
+        self._heaps = ffi.new("kv_heap[]", heaps)
         self._ix = ffi.new(
             "kv_index *",
             {
                 "records": ffi.from_buffer("kv_record[]", records),
                 "links": ffi.from_buffer("kv_link[]", self._links),
+                "tallies": ffi.from_buffer("kv_tally[]", spaces.tallies),
+                "heaps": self._heaps,
+                "history": history.native,
                 "buckets": _c(self._buckets),
                 "spare": _c(self._spare),
                 "count": count,
+                "shares": shares,
+                "pinned": np.count_nonzero(self.links["pins"]),
                 "mask": len(self._buckets) - 1,
                 "seed": secrets.randbits(64),
             },
         )
-        lib.kv_rebuild(self._ix, families, len(families))
+        lib.kv_rebuild(self._ix, len(spaces.table))
         self._reach(int(self.in_use().max(initial=-1)) + 1)
-        self._restore_queue()
 
     def _reach(self, count: int) -> None:
         """Low records are claimed first, so scans can stop after the last that was ever used."""
         self.records, self.links = self._records[:count], self._links[:count]
-
-    def _restore_queue(self) -> None:
-        used = self.records["used"]
-        queued = self._heads() & ((used > 0) | (self.links["children"] == 0))
-        pages = np.flatnonzero(queued)
-        ring = np.append(pages[np.argsort(used[pages])], len(self._records))
-        self._links["newer"][ring], self._links["older"][ring] = np.roll(ring, -1), np.roll(ring, 1)
-        self._ix.clock = int(used[pages].max(initial=0))
 
     def _heads(self) -> NDArray[np.bool_]:
         heads: NDArray[np.bool_] = self.links["head"] == np.arange(len(self.links), dtype=np.int32)
@@ -82,6 +90,11 @@ class Index:
     @property
     def spares(self) -> int:
         return int(self._ix.spares)
+
+    @property
+    def pins(self) -> int:
+        """How many pages are pinned."""
+        return int(self._ix.pinned)
 
     def published(self) -> NDArray[np.bool_]:
         return self.records["seal"].astype(bool)
@@ -96,18 +109,27 @@ class Index:
         starts = self.records["offset"][pages]
         return starts, starts + self.records["size"][pages]
 
-    def find(self, ids: tuple[int, int], keys: Keys, leading: bool = False) -> Pages:
+    def find(self, space: int, keys: Keys, leading: bool = False) -> Pages:
         """Each key's published page. With `leading`, only those before the first miss."""
         pages = np.empty(len(keys), np.int32)
-        query = (ffi.from_buffer("uint8_t[]", keys.data), ffi.from_buffer(keys.lengths), *ids)
-        return pages[: lib.kv_find(self._ix, query, len(pages), leading, _c(pages))]
+        return pages[: lib.kv_find(self._ix, _query(space, keys), len(pages), leading, _c(pages))]
 
-    def visit(self, pages: Pages, chained: bool, now: float) -> None:
-        """Mark pages as just used. If `chained`, learn that each is the parent of the next."""
-        lib.kv_visit(self._ix, _c(pages), len(pages), chained, int(now * 1e9))
+    def visit_chain(
+        self, space: int, keys: Keys, pages: Pages, now: float, visit: int, storing: bool
+    ) -> int:
+        """Learn that each key is the parent of the next, and give them and their ancestors to a
+        visit, whose number is returned. If `visit` is 0, the keys tell which, or start one."""
+        self._ix.now, query = now, _query(space, keys)
+        found = _c(pages), len(pages)
+        return int(lib.kv_visit_chain(self._ix, query, len(keys), *found, visit, storing))
+
+    def visit_loose(self, space: int, keys: Keys, pages: Pages, now: float, visit: int) -> int:
+        """The same for pages that form no chain. They go with the chain that ends where they do."""
+        self._ix.now, query = now, _query(space, keys)
+        return int(lib.kv_visit_loose(self._ix, query, len(keys), _c(pages), len(pages), visit))
 
     def pin(self, pages: Pages) -> Offsets:
-        """Keep pages where they are, and say where that is."""
+        """Keep pages where they are, and say where that is, with the encoding in the low bits."""
         offsets = np.empty(len(pages), np.int64)
         lib.kv_pin(self._ix, _c(pages), len(pages), _c(offsets))
         return offsets
@@ -116,14 +138,16 @@ class Index:
         return self._spared(lib.kv_unpin, _c(pages), len(pages))
 
     def claim(
-        self, ids: tuple[int, int], keys: Keys, which: Offsets, offsets: Offsets, size: int
+        self, space: int, keys: Keys, which: Offsets, offsets: Offsets, encoding: int, visit: int
     ) -> Pages:
         """Pinned, unpublished records for the keys at positions `which`."""
         pages = np.empty(len(offsets), np.int32)
-        query = (ffi.from_buffer("uint8_t[]", keys.data), ffi.from_buffer(keys.lengths), *ids)
+        each = self._spaces.table[space].room_as(encoding), encoding, visit
         # Eviction frees a key's shards in turn. In order, their records make runs for `find`.
         self._spare[self.spares - len(pages) : self.spares][::-1].sort()
-        lib.kv_claim(self._ix, query, _c(which), _c(offsets), len(pages), size, _c(pages))
+        lib.kv_claim(
+            self._ix, _query(space, keys), _c(which), _c(offsets), len(pages), *each, _c(pages)
+        )
         self._reach(max(len(self.records), int(pages.max(initial=-1)) + 1))
         return pages
 
@@ -131,9 +155,13 @@ class Index:
         """Seal the claimed pages among these, except the flushed and those that lost a race."""
         lib.kv_publish(self._ix, _c(pages), len(pages))
 
-    def evict(self, size: int, spares: int = 0) -> Pages:
-        """Evict the oldest unpinned leaves, until `size` bytes are gone and `spares` are spare."""
-        return self._spared(lib.kv_evict, size, spares)
+    def evict(self, size: int, spares: int = 0, share: int = -1) -> Pages:
+        """Evict the unpinned leaves of least worth, of one share or of any, until `size` bytes
+        are gone and `spares` records are spare."""
+        if (now := self._ix.now) >= self._rerank_at:
+            self._history.learn(now)
+            self._rerank_at = now + RERANK_S + RERANK_LEAF_S * lib.kv_rerank(self._ix)
+        return self._spared(lib.kv_evict, share, size, spares)
 
     def drop(self, pages: Pages) -> Pages:
         """Void every page in use of some families. The pinned keep their room until unpinned."""
@@ -159,6 +187,17 @@ class Index:
         children = np.bincount(parents[parents >= 0], minlength=count)
         assert not children[~heads].any(), "a page outlived its parent"
         assert (children == self.links["children"])[heads].all()
-        waiting = heads & (children == 0) & (self.links["older"] < 0)
+        waiting = heads & (children == 0) & (self.links["place"] < 0)
         waiting[self.links["head"][self.pinned() & self.published()]] = False
         assert not waiting.any(), "a leaf can never be evicted"
+        queued = self.links["place"] >= 0
+        assert (heads & (children == 0))[queued].all(), "only leaves may be evicted"
+        assert queued.sum() == sum(heap.count for heap in self._heaps)
+        assert self.pins == self.pinned().sum()
+        tallies, spaces = self._spaces.tallies, self.records["space"]
+        for name, pages, weights in (
+            ("pages", self.published(), np.ones(count)),
+            ("bytes", self.in_use(), self.records["size"]),
+        ):
+            counted = np.bincount(spaces[pages], weights[pages], len(tallies))
+            assert (counted == tallies[name]).all(), f"the tally of {name} is wrong"

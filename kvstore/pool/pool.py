@@ -1,6 +1,6 @@
 """What the daemon decides: which pages are hits, where new ones go, and who holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from ..directory import ARENA, RECORDS, Directory
 from ..keys import Keys
-from ..space import Space, spans
+from ..rules import restorable, rules_of
+from ..space import RAW, Space
+from .eviction import POLICIES, History
 from .index import RECORD, Index, Offsets, Pages
 from .leases import Leases
 from .room import Room
-from .spaces import Spaces
+from .spaces import Spaces, family
 
 LeaseId = tuple[int, int]  # a client, and the number it chose
 
@@ -21,6 +23,7 @@ class Found(NamedTuple):
     length: int  # the longest prefix that can be restored, in keys
     restorable: NDArray[np.bool_]  # for each length from 0 to that
     offsets: list[Offsets]  # if leased: for each space, the pages that the longest needs
+    visit: int  # names this request to `match` and `History.finish`
 
 
 class Reservation(NamedTuple):
@@ -33,13 +36,19 @@ class Reservation(NamedTuple):
 class Pool:
     """Opening a pool recovers it, whatever the last daemon was doing when it died."""
 
-    def __init__(self, directory: Directory) -> None:
-        self.header = header = directory.header()
+    def __init__(
+        self,
+        directory: Directory,
+        eviction: str = POLICIES[0],
+        quotas: Mapping[str, int] | None = None,
+    ) -> None:
+        self.directory, self.header = directory, (header := directory.header())
         records = directory.map(RECORDS, header.max_pages * RECORD.itemsize, populate=True)
-        self.spaces = Spaces(directory)
+        self.spaces = Spaces(directory, quotas or {})
+        self.history = History(header.max_pages, eviction)
         self.leases = Leases(directory, header.max_pages)
         self.index = Index(
-            np.frombuffer(records, RECORD), self.spaces.families, self.leases.pages()
+            np.frombuffer(records, RECORD), self.spaces, self.leases.pages(), self.history
         )
         self.room = Room(header, self.index, directory.map(ARENA, header.capacity))
 
@@ -50,69 +59,101 @@ class Pool:
         now: float,
         lease: LeaseId | None = None,
         windows: Sequence[int] | None = None,
+        visit: int = 0,
     ) -> Found:
         """The prefixes of `keys` that all spaces can restore. `lease` holds the longest."""
-        windows = windows or [space.window for space in spaces]
-        groups = [
-            (window, span, self.index.find(self.spaces.ids(space), keys.every(span), not window))
-            for space, window, span in zip(spaces, windows, spans(spaces), strict=True)
-        ]
-        restorable = np.ones(min(len(pages) * span for _, span, pages in groups) + 1, bool)
-        for window, span, pages in groups:
-            if window or span > 1:
-                restorable &= _restorable(pages, span, window)[: len(restorable)]
-        length = len(restorable) - 1 - int(restorable[::-1].argmax())
-        needed = [pages[: length // span][-window:] for window, span, pages in groups]
-        families = {  # the shards of a key age as one, so one visit serves them all
-            (self.spaces.ids(space)[1], len(pages)): (pages, not space.window)
-            for space, pages in zip(spaces, needed, strict=True)
-        }
-        for pages, chained in families.values():
-            self.index.visit(pages, chained, now)
+        rules, index = rules_of(spaces, windows), self.index
+        asked = [(self.spaces.number(rule.space), keys.every(rule.span)) for rule in rules]
+        found = [index.find(*each, not r.window) for r, each in zip(rules, asked, strict=True)]
+        flags = restorable(rules, found)
+        length = len(flags) - 1
+        needed = [pages[rule.needed(length)] for rule, pages in zip(rules, found, strict=True)]
+        # The shards of a key age as one, so one visit serves them all.
+        families = {(family(rule.space), rule.window): i for i, rule in enumerate(rules)}
+        for i in families.values():
+            if not spaces[i].window:
+                visit = index.visit_chain(*asked[i], found[i], now, visit, storing=False)
+        for i in families.values():
+            if spaces[i].window:
+                visit = index.visit_loose(*asked[i], needed[i], now, visit)
         offsets = []
         if lease and length:
-            offsets = [self.index.pin(pages) for pages in needed]
+            offsets = [index.pin(pages) for pages in needed]
             self.leases.add(*lease, np.concatenate(needed))
-        return Found(length, restorable[: length + 1], offsets)
+        return Found(length, flags, offsets, visit)
+
+    def probe(self, space: Space, keys: Keys, lease: LeaseId | None) -> Offsets:
+        """Where each key's page is, or -1. It is no use of them. With no lease, 0 for anywhere."""
+        pages = self.index.find(self.spaces.number(space), keys)
+        offsets, there = np.minimum(pages, 0, dtype=np.int64), pages >= 0
+        if lease and there.any():
+            offsets[there] = self.index.pin(pages[there])
+            self.leases.add(*lease, pages[there])
+        return offsets
 
     def reserve(
-        self, space: Space, keys: Keys, write: range, now: float, lease: LeaseId
+        self,
+        space: Space,
+        keys: Keys,
+        write: range,
+        now: float,
+        lease: LeaseId,
+        encoding: int = RAW,
     ) -> Reservation | None:
         """Room for the missing keys among positions `write`, leading ones first if not all fit.
 
         The lease also pins the keys that are there, so that a chain never evicts its own head.
         None means that making room takes another call.
         """
-        ids = self.spaces.add(space, lambda: self.pages_by_space().keys())
-        pages = self.index.find(ids, keys)
-        self.index.visit(pages, not space.window, now)
+        number = self.spaces.add(space)
+        pages, visit = self._stored(space, keys, now)
         missing = np.flatnonzero(pages[write.start : write.stop] < 0) + write.start
         first_gone = bool(len(pages) and pages[0] < 0)
         if not len(missing):
             return Reservation(missing, missing, 0, first_gone)
-        present = pages[pages >= 0]
+        present, size, count = pages[pages >= 0], space.room_as(encoding), len(missing)
         self.index.pin(present)
-        offsets = self.room.take(space.room, len(missing))
+        if share := int(self.spaces.tallies["share"][number]):
+            self.room.clear_share(share, size * count - self.spaces.spare_quota(share))
+            count = min(count, max(self.spaces.spare_quota(share), 0) // size)
+        offsets = self.room.take(size, count)
         if offsets is None:
             self.index.unpin(present)
             return None
-        claimed = self.index.claim(ids, keys, missing, offsets, space.room)
+        claimed = self.index.claim(number, keys, missing, offsets, encoding, visit)
         self.leases.add(*lease, np.concatenate([present, claimed]))
         return Reservation(
             missing[: len(offsets)], offsets, len(missing) - len(offsets), first_gone
         )
 
-    def commit(self, space: Space, keys: Keys, write: range, now: float, lease: LeaseId) -> int:
-        """Publish a reservation and end it. Returns how many keys of `write` the pool has."""
+    def commit(
+        self,
+        space: Space,
+        keys: Keys,
+        write: range,
+        now: float,
+        lease: LeaseId,
+        failed: Offsets | None = None,
+    ) -> int:
+        """Publish a reservation, but for the pages at offsets `failed`, and end it. Returns how
+        many keys of `write` the pool has."""
         client, number = lease
         reserved = self.leases.of(client).get(number)
-        if reserved is not None:
+        if reserved is not None and failed is not None:
+            self.index.publish(reserved[~np.isin(self.index.extents(reserved)[0], failed)])
+        elif reserved is not None:
             self.index.publish(reserved)
-        pages = self.index.find(self.spaces.ids(space), keys)
-        self.index.visit(pages, not space.window, now)
+        pages, _ = self._stored(space, keys, now)
         if reserved is not None:
             self.release(client, number)
         return int(np.count_nonzero(pages[write.start : write.stop] >= 0))
+
+    def _stored(self, space: Space, keys: Keys, now: float) -> tuple[Pages, int]:
+        """The pages that a store names, and the visit that it is part of."""
+        pages = self.index.find(number := self.spaces.number(space), keys)
+        if space.window:
+            return pages, self.index.visit_loose(number, keys, pages, now, 0)
+        return pages, self.index.visit_chain(number, keys, pages, now, 0, storing=True)
 
     def release(self, client: int, number: int) -> None:
         self.room.free(self.index.unpin(self.leases.remove(client, number)))
@@ -130,12 +171,6 @@ class Pool:
         self.room.free(self.index.drop(pages))
         return dropped
 
-    def pages_by_space(self, published: bool = False) -> dict[int, int]:
-        """For each space's number, how many records it uses, or has published."""
-        pages = self.index.published() if published else self.index.in_use()
-        counts = np.bincount(self.index.records["space"][pages])
-        return {int(number): int(counts[number]) for number in np.flatnonzero(counts)}
-
     def check(self) -> None:
         """Assert every invariant. Slow: for tests."""
         self.index.check()
@@ -147,12 +182,3 @@ class Pool:
         assert (starts // part == (ends - 1) // part).all(), "a page or hole spans two parts"
         assert [*sorted(starts), holes.capacity] == [0, *sorted(ends)], "room is lost or shared"
         assert (holes.starts[1:][holes.starts[1:] == holes.ends[:-1]] % part == 0).all()
-
-
-def _restorable(pages: Pages, span: int, window: int) -> NDArray[np.bool_]:
-    """For each length in keys: does it end a page, and is the window before it all there?"""
-    ends = np.arange(len(pages) + 1)
-    misses = np.append(0, (pages < 0).cumsum())
-    restorable = np.zeros(len(pages) * span + 1, bool)
-    restorable[::span] = misses == misses[np.maximum(ends - window, 0)]
-    return restorable

@@ -23,6 +23,9 @@ class Room:
         if len(pages):
             self.holes.give(*self._index.extents(pages))
 
+    def clear_share(self, share: int, size: int) -> None:
+        self._evict(size, share=share)
+
     def take(self, size: int, count: int) -> Offsets | None:
         """Places for as many of `count` pages as can have one and a spare record.
 
@@ -50,9 +53,9 @@ class Room:
                 break
         return holes.take(size, count)
 
-    def _evict(self, size: int, spares: int = 0) -> bool:
+    def _evict(self, size: int, spares: int = 0, share: int = -1) -> bool:
         before = self.holes.bytes
-        pages = self._index.evict(size, spares)
+        pages = self._index.evict(size, spares, share)
         self.free(pages)
         self.evicted_pages += len(pages)
         self.evicted_bytes += self.holes.bytes - before

@@ -1,8 +1,12 @@
 """The daemon's life: take over a directory, then serve its socket from one thread."""
 
+import resource
+import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import zmq
 
@@ -10,28 +14,55 @@ from ..directory import HEADER, SOCKET, Directory, PathLike
 from ..errors import BadInput, Error
 from ..locks import DAEMON, Locks
 from ..pool import files
+from ..pool.eviction import POLICIES
 from ..pool.pool import Pool
-from ..protocol import MAX_MESSAGE
+from ..protocol import MAX_MESSAGE, Status
+from ..tiers.lower import Lower
+from ..tiers.tier import tier_class
 from .service import Service
 
 TICK_S = 0.1
+STUCK_S = 2.0  # on one request: the health check then fails
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What may differ from one daemon of a pool to the next."""
+
+    eviction: str = POLICIES[0]
+    quotas: dict[str, int] = field(default_factory=dict)
+    tiers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    metrics: tuple[str, int] | None = None
+    client_clock: bool = False
 
 
 class Daemon:
     def __init__(
-        self, path: PathLike, size: int | None, max_pages: int | None, group: str | None
+        self,
+        path: PathLike,
+        size: int | None,
+        max_pages: int | None,
+        group: str | None,
+        serving: Serving,
     ) -> None:
+        self._serving, self._busy, self.metrics = serving, threading.Lock(), None
         self._directory = directory = (
             Directory(path) if size is None else Directory.make(path, group)
         )
         if size is None:
             directory.header()
-        locks = Locks.of(directory, create=True)
+        self._locks = locks = Locks.of(directory, create=True)
         if not locks.seize(DAEMON):
             raise Error(
                 f"another kvstore-server is already running on {path}; "
                 "stop it first, or choose another --pool"
             )
+        if serving.metrics:
+            from .metrics import Metrics
+
+            self.metrics = Metrics(*serving.metrics, self._status)
+        for name, options in serving.tiers.items():
+            tier_class(name).prepare(**options)
         if size is not None and not directory.file(HEADER).exists():
             try:
                 files.create(directory, size, max_pages)
@@ -49,28 +80,50 @@ class Daemon:
                     f"the pool at {path} was made with {option} {has}, not {asked}; leave {option} "
                     f"out to keep its pages, or free it with: kvstore destroy --pool {path}"
                 )
-        self.pool = Pool(directory)
-        self._service = Service(self.pool, locks)
+        self.pool = Pool(directory, serving.eviction, serving.quotas)
 
     def serve(self, ready: Callable[[], object], stopping: Callable[[], bool]) -> None:
-        path, service = self._directory.file(SOCKET), self._service
+        path, serving = self._directory.file(SOCKET), self._serving
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
             socket.linger, socket.maxmsgsize = 0, MAX_MESSAGE
             socket.rcvtimeo = int(TICK_S * 1000)
             socket.bind(f"ipc://{path}")
             self._directory.share(SOCKET)
-            ready()
-            reaped = 0.0
-            while not stopping():
-                if (now := time.monotonic()) - reaped >= TICK_S:
-                    service.reap(reaped := now)
-                try:
-                    sender = socket.recv()
-                except zmq.Again:
-                    continue
-                while (frame := socket.recv(copy=False)).more:  # our clients send just one
-                    pass
-                if reply := service.handle(frame.buffer, time.monotonic()):
-                    socket.send(sender, zmq.SNDMORE)
-                    socket.send(reply)
+            with closing(Lower(self._directory, serving.tiers)) as lower:
+                self._service = Service(self.pool, self._locks, lower, serving.client_clock)
+                if self.metrics:
+                    self.metrics.start()
+                ready()
+                self._answer_all(socket, stopping)
             path.unlink(missing_ok=True)
+
+    def _answer_all(self, socket: "zmq.Socket[bytes]", stopping: Callable[[], bool]) -> None:
+        service, reaped = self._service, 0.0
+        while not stopping():
+            if (now := time.monotonic()) - reaped >= TICK_S:
+                with self._busy:
+                    service.reap(reaped := now)
+            try:
+                sender = socket.recv()
+            except zmq.Again:
+                continue
+            while (frame := socket.recv(copy=False)).more:  # our clients send just one
+                pass
+            with self._busy:
+                reply = service.handle(frame.buffer, now := time.monotonic())
+            if reply:
+                socket.send(sender, zmq.SNDMORE)
+                socket.send(reply)
+                if self.metrics:
+                    self.metrics.observe(service.answered, time.monotonic() - now)
+
+    def _status(self) -> Status | None:
+        """From another thread."""
+        if not self._busy.acquire(timeout=STUCK_S):
+            return None
+        try:
+            return self._service.status()
+        finally:
+            self._busy.release()

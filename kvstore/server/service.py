@@ -1,6 +1,5 @@
 """Answers messages from the pool, and ends the leases of clients that have died."""
 
-from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -10,21 +9,28 @@ from .. import protocol as p
 from ..errors import Error
 from ..locks import DAEMON, Locks, lease_byte
 from ..pool.pool import LeaseId, Pool
+from ..tiers.lower import Lower
+from .counts import Counts
 
 REST_S = 2.0  # a dead client's GPU may go on writing for a moment
-RECENT_REQUESTS = 16384
 
 
 class Service:
-    def __init__(self, pool: Pool, locks: Locks) -> None:
-        self._pool, self._locks = pool, locks
+    """client_clock: eviction goes by the time that requests carry, as a replay needs."""
+
+    def __init__(
+        self, pool: Pool, locks: Locks, lower: Lower | None = None, client_clock: bool = False
+    ) -> None:
+        self._pool, self._locks, self._client_clock = pool, locks, client_clock
+        self._lower = lower or Lower(pool.directory, {})
         self._latest = {client: max(held) for client, held in pool.leases.by_client.items()}
         self._died: dict[int, float] = {}
-        self._counted: OrderedDict[str, int] = OrderedDict()
-        self._lookups = self._hit_pages = 0
+        self._counts, self._time = Counts(pool), 0.0
+        self.answered = "refused"  # the last request's kind
 
     def handle(self, message: bytes | memoryview, now: float) -> bytes | None:
         """The reply to one message, if it needs one."""
+        self.answered = "refused"
         try:
             request = p.decode_request(message)
         except (ValueError, RecursionError) as error:
@@ -32,9 +38,15 @@ class Service:
         if request.version != p.VERSION:
             return _refuse_undecoded(message, "")
         try:
-            if not self._admit(request, now) or request.body is None:
+            if not self._admit(request, now):
                 return None
+            for note in request.notes:
+                self._take(note, now)
+            if request.body is None:
+                return None
+            self._tick(now, request.now)
             body = self._answer(request.body, (request.client, request.number), now)
+            self.answered = str(request.body.__struct_config__.tag)
         except (Error, OSError) as error:
             return p.encode(p.Reply(request.number, None, str(error)))
         leased = request.number in self._pool.leases.of(request.client)
@@ -49,6 +61,8 @@ class Service:
             if client == DAEMON or not self._locks.held(client):
                 raise Error(f"client {client} holds no lock in this pool")
             self.reap(now)  # it may be the successor of a client that has just died
+            if len(self._latest) >= p.MAX_CLIENTS and client not in self._latest:
+                raise Error(f"the pool has {p.MAX_CLIENTS:,} clients, which is its limit")
         elif request.number <= self._latest[client]:
             return False
         self._latest[client] = request.number
@@ -62,43 +76,77 @@ class Service:
                 self._pool.release(client, number)
                 self._locks.unlock(byte)
 
+    def _tick(self, now: float, told: float | None) -> None:
+        self._time = max(self._time, told or 0.0 if self._client_clock else now)
+
+    def _take(self, note: p.Note, now: float) -> None:
+        if isinstance(note, p.Loaded):
+            self._counts.add(note.namespace, "loaded_bytes", note.bytes)
+            return
+        self._tick(now, note.now)
+        visit = self._counts.request(note.request_id).visit
+        self._pool.history.finish(visit, note.reason, note.output_tokens, self._time)
+
     def _answer(self, body: p.Body, lease: LeaseId, now: float) -> object:
         pool, client = self._pool, lease[0]
+        if len(pool.leases.of(client)) >= p.MAX_LEASES:
+            raise Error(f"this client holds {p.MAX_LEASES:,} leases, which is its limit")
         match body:
             case p.Match():
-                holder = lease if body.lease else None
-                found = pool.match(body.spaces, body.keys, now, holder, body.windows)
-                self._count(body.request_id, found.length)
-                return p.Matched(found.restorable.tobytes(), [each.data for each in found.offsets])
+                return self._match(body, lease if body.lease else None, now)
+            case p.Probe():
+                return pool.probe(body.space, body.keys, lease if body.lease else None).data
             case p.Reserve():
-                pool.header.check_fits(body.space)
-                room = pool.reserve(body.space, body.keys, range(body.start, body.stop), now, lease)
-                if room is None:
-                    return "again"
-                return p.Reserved(room.positions.data, room.offsets.data, *room[2:])
+                return self._reserve(body, lease)
             case p.Commit():
-                write = range(body.start, body.stop)
-                return pool.commit(body.space, body.keys, write, now, (client, body.reservation))
+                return self._commit(body, (client, body.reservation))
             case p.Flush():
+                self._lower.flush(body.namespace)
                 return pool.flush(body.namespace)
             case p.GetStatus():
                 self.reap(now)
-                return self._status(client)
+                return self.status(client)
             case p.Ping():
                 return None
 
-    def _count(self, request_id: str | None, length: int) -> None:
-        """The ranks of one request, and its repeats, count as one lookup with its longest hit."""
-        before = self._counted.get(request_id) if request_id else None
-        self._lookups += before is None
-        self._hit_pages += max(length - (before or 0), 0)
-        if request_id:
-            self._counted[request_id] = max(length, before or 0)
-            if len(self._counted) > RECENT_REQUESTS:
-                self._counted.popitem(last=False)
+    def _match(self, body: p.Match, lease: LeaseId | None, now: float) -> p.Matched:
+        request = self._counts.request(body.request_id)
+        found = self._pool.match(
+            body.spaces, body.keys, self._time, lease, body.windows, request.visit
+        )
+        request.visit = found.visit
+        reply = p.Matched(found.restorable.tobytes(), [each.data for each in found.offsets])
+        if self._lower.links and (job := self._lower.looked_up(body, found.length, now)):
+            reply.coming, reply.tiers = job.coming, job.ranges
+        self._counts.looked_up(request, body, found.length, reply.tiers)
+        return reply
+
+    def _reserve(self, body: p.Reserve, lease: LeaseId) -> p.Reserved | str:
+        pool, space, write = self._pool, body.space, range(body.start, body.stop)
+        pool.header.check_fits(space)
+        if body.flushed not in (None, self._lower.flushed):
+            raise Error("the pool has been flushed since these pages were found")
+        room = pool.reserve(space, body.keys, write, self._time, lease, body.encoding)
+        if room is None:
+            return "again"
+        if body.flushed is None:
+            skipped = max(len(body.keys) - body.parent - len(room.offsets) - room.missing, 0)
+            stored = len(room.offsets) * space.room_as(body.encoding)
+            self._counts.add(space.namespace, "deduplicated_bytes", skipped * space.page_bytes)
+            self._counts.add(space.namespace, "stored_bytes", stored)
+        return p.Reserved(room.positions.data, room.offsets.data, *room[2:])
+
+    def _commit(self, body: p.Commit, lease: LeaseId) -> int:
+        write = range(body.start, body.stop)
+        failed = np.frombuffer(body.failed, "<i8") if body.failed else None
+        stored = self._pool.commit(body.space, body.keys, write, self._time, lease, failed)
+        if self._lower.links and stored:
+            self._lower.put(body.space, body.keys[body.start : body.stop])
+        return stored
 
     def reap(self, now: float) -> None:
         """End dead clients' leases: hits at once, reservations after a rest."""
+        self._lower.advance(now)
         for client in list(self._latest):
             if self._locks.held(client):
                 continue
@@ -109,27 +157,9 @@ class Service:
             if not held:
                 del self._latest[client], self._died[client]
 
-    def _status(self, asker: int) -> p.Status:
-        pool, room = self._pool, self._pool.room
-        spaces = [
-            p.SpaceStatus(space.namespace, space.layout, space.page_bytes, pages)
-            for number, pages in pool.pages_by_space(published=True).items()
-            for space in [pool.spaces.table[number]]
-        ]
-        return p.Status(
-            capacity_bytes=pool.header.capacity,
-            used_bytes=pool.header.capacity - room.holes.bytes,
-            pages=sum(space.pages for space in spaces),
-            max_pages=pool.header.max_pages,
-            leased_pages=int(np.count_nonzero(pool.index.links["pins"])),
-            clients=len(self._latest.keys() - self._died.keys() - {asker}),
-            spaces=spaces,
-            lookups=self._lookups,
-            hit_pages=self._hit_pages,
-            evicted_pages=room.evicted_pages,
-            evicted_bytes=room.evicted_bytes,
-            moved_bytes=room.moved_bytes,
-        )
+    def status(self, asker: int | None = None) -> p.Status:
+        clients = len(self._latest.keys() - self._died.keys() - {asker})
+        return self._counts.status(clients, self._lower.status())
 
 
 def _refuse_undecoded(message: bytes | memoryview, cause: str) -> bytes:

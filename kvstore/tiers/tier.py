@@ -1,7 +1,8 @@
 """What the pool needs from a lower tier."""
 
 from collections import Counter
-from typing import Protocol
+from importlib import import_module
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,3 +36,9 @@ class Tier(Protocol):
         """Never again give a page whose stamp is no later. It is repeated after each start."""
 
     def close(self) -> None: ...
+
+
+def tier_class(name: str) -> Any:
+    """`name` is the cache source that the tier's hits count as."""
+    module = {"disk": "disk", "remote": "cluster"}[name]
+    return getattr(import_module(f"{__package__}.{module}"), module.title())

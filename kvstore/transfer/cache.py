@@ -12,7 +12,7 @@ from ..directory import DEFAULT_POOL, PathLike
 from ..errors import BadInput
 from ..hit import Hit
 from ..keys import Keys, KeysLike, integers, key_bytes
-from ..protocol import Write
+from ..protocol import Loaded, Write
 from ..space import Space
 from .arena import Arena
 from .cpu import CpuMover
@@ -74,9 +74,12 @@ class Cache:
         """How long a `match` would be. It leases nothing, so the answer may soon be stale."""
         return int(self.client.lookup([self.space], keys, request_id).max(initial=0))
 
-    def match(self, keys: KeysLike, request_id: str | None = None) -> Hit:
-        """The longest stored prefix of `keys`. It loads, whatever happens, until it is released."""
-        return self.client.match([self.space], keys, request_id)
+    def match(self, keys: KeysLike, request_id: str | None = None, wait: float = 0.0) -> Hit:
+        """The longest stored prefix of `keys`. It loads, whatever happens, until it is released.
+
+        wait: the most seconds to wait for lower tiers to bring up more of it.
+        """
+        return self.client.match([self.space], keys, request_id, wait=wait)
 
     def load(
         self,
@@ -107,7 +110,10 @@ class Cache:
             for each in hits:
                 if each.lease:
                     leases.callback(each.lease.use())
-            return Load(copier, offsets, slots, layers, leases.pop_all().close)
+            load = Load(copier, offsets, slots, layers, leases.pop_all().close)
+        size = len(offsets) * copier.layout.bytes_in(layers)
+        self.client.connection.notes.append(Loaded(self.namespace, size))
+        return load
 
     def _offsets(self, hit: Any) -> Ints:
         if not isinstance(hit, Hit):
@@ -144,7 +150,7 @@ class Cache:
         head = Keys.pack([] if parent is None else [key_bytes(parent)])
         turn = (rank + sum(packed.data[:1])) % ranks  # or one rank would write every lone page
         start, stop = (int(len(packed) * r // ranks) for r in (turn, turn + 1))
-        write = Write(self.space, head + packed, len(head) + start, len(head) + stop)
+        write = Write(self.space, Keys.join([head, packed]), len(head) + start, len(head) + stop)
         return Store(
             copier, self.client, write, slots[start:stop], bool(head), copier.layers(layers)
         )

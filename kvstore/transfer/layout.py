@@ -41,7 +41,8 @@ class Layout:
     """`table` has a row for each piece, which both the kernel and the C loop read:
 
     address, slot stride, offset in the page, bytes, whether all is 16-byte aligned, run,
-    and then (size, stride) pairs. Layer i has rows `rows[i]` to `rows[i + 1]`.
+    and then (size, stride) pairs. Layer i has rows `rows[i]` to `rows[i + 1]`, and begins
+    at `starts[i]` in a page.
     """
 
     def __init__(self, layers: Layers, shard: object = None) -> None:
@@ -68,6 +69,7 @@ class Layout:
         *offsets, self.page_bytes = np.cumsum(
             [0, *(-(-p.bytes // UNIT) * UNIT for p in pieces)]
         ).tolist()
+        self.starts: list[int] = np.append(offsets, self.page_bytes)[self.rows].tolist()
         self.dims = max(len(piece.dims) for piece in pieces)
         self.alignment = min(piece.alignment for piece in pieces)
         self.table = np.array(
@@ -84,6 +86,9 @@ class Layout:
         except TypeError:
             raise BadInput(f"shard must be a number, text or a tuple of them: {shard!r}") from None
         self.digest = sha256(text).hexdigest()
+
+    def bytes_in(self, layers: range) -> int:
+        return self.starts[layers.stop] - self.starts[layers.start]
 
 
 def _piece(buffer: Any, layer: object) -> Piece:

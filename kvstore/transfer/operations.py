@@ -176,7 +176,7 @@ class Store:
     def _run(self, earlier: list[Future[None]], after: Any, layers: range, last: bool) -> None:
         write = self._write
         if not self._asked:
-            self._asked, self._room = True, self._client.reserve(write)
+            self._asked, self._room = True, self._client.reserve(write, self._parent)
         room, self._room = self._room, None  # after a failure, no later layer can publish it
         if room is None:
             return

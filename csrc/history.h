@@ -1,0 +1,24 @@
+/* Who used which pages, and when they came back. kvstore/pool/eviction.py learns from it. */
+
+#define KV_AGES 32 /* buckets: under a second, then growing by the square root of two */
+
+/* One request's use of a chain. It owns the chain's pages, stored or not, until another does. */
+typedef struct {
+    double time;    /* when it was last active */
+    double counted; /* the age up to which its wait is in `waited` */
+    int32_t pages, grown, lost;
+    uint8_t gap, turn, reason, output;
+} kv_visit;
+
+typedef struct {
+    kv_visit *visits; /* a ring, by number; 0 is no visit */
+    uint64_t *ghosts; /* a sample of the keys that are not stored: 32 bits of hash, and the owner */
+    uint64_t ghost_mask;
+    uint32_t visit_mask, first, last;
+    /* By kind of visit and age: pages that were used again, page-seconds of waiting, the rank. */
+    float *reused, *waited, *worth;
+    double returns; /* how many times pages changed hands, weighted as `reused` is */
+} kv_history;
+
+void kv_settle(kv_history *h, double now);
+void kv_finish(kv_history *h, uint32_t visit, int reason, int64_t output, double now);
