@@ -1,0 +1,249 @@
+"""The cluster tier: a Mooncake Store, in which an object is a label and then one page."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import compress
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import BadInput, Error, Unavailable
+from ..keys import Keys
+from ..sizes import size_text
+from ..space import PACKED, RAW, Space
+from .checks import Flushes, checksums, digest, full_names, hashes
+from .tier import ABSENT, Offsets
+
+LABEL = np.dtype([("checksum", "<u8"), ("stamp", "<u8"), ("space", "V16")])
+BATCH, THREADS = 1024, 8  # pages in one transfer, and transfers at once
+MIN_MEMORY = 2**24
+WRONG_SIZE, NOT_READY, NOT_FOUND, EXISTS, TRANSFER_FAILED = -600, -703, -704, -705, -800
+ABANDONED = 50.0  # Mooncake returns from a transfer after 60 s, but does not stop it
+
+SETTINGS = {
+    "GLOG_minloglevel": "2",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "2000",
+    "MC_RPC_TIMEOUT_MS": "5000",
+    "MC_TCP_STATUS_TIMEOUT_SEC": "5",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(2 * BATCH * THREADS),
+}
+
+log = logging.getLogger(__name__)
+
+
+def join(address: str, memory: int, host: str, protocol: str) -> Any:
+    """A Mooncake client that lends `memory` bytes."""
+    for name, value in SETTINGS.items():
+        os.environ.setdefault(name, value)
+    from mooncake.store import MooncakeDistributedStore
+
+    store = MooncakeDistributedStore()
+    if code := store.setup(host, "P2PHANDSHAKE", memory, 0, protocol, "", address):
+        raise Unavailable(
+            f"cannot join the Mooncake master at {address} as {host} over {protocol} "
+            f"(its error {code}); check that mooncake_master runs there"
+        )
+    return store
+
+
+def own_address(address: str) -> str:
+    """Ours on the route to the master. No packet is sent."""
+    name, _, port = address.rpartition(":")
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((name, int(port)))
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise Unavailable(f"there is no route to the master at {address}: {error}") from None
+
+
+def objects(names: list[bytes], encoding: int) -> list[str]:
+    return list(map(f"kvstore/1/{encoding}/".__add__, map(bytes.hex, names)))
+
+
+class Cluster:
+    """A `Tier`. It lends `memory` bytes to the cluster, which peers reach at `host`."""
+
+    @staticmethod
+    def prepare(
+        address: str, memory: int = 0, host: str | None = None, protocol: str = "tcp"
+    ) -> None:
+        """Say why these will not do, without connecting."""
+        name, _, port = address.rpartition(":")
+        if not name or "/" in name or not (port.isdecimal() and 0 < int(port) < 2**16):
+            raise BadInput(f"--cluster is {address!r}; give the master's HOST:PORT")
+        if 0 != memory < MIN_MEMORY:
+            raise BadInput(
+                f"--cluster-memory is {size_text(memory)}; "
+                f"give 0, or at least {size_text(MIN_MEMORY)}"
+            )
+        if protocol not in ("tcp", "rdma"):
+            raise BadInput(f"--cluster-protocol is {protocol!r}; give tcp or rdma")
+        if host in ("", "0.0.0.0", "::"):
+            raise BadInput(f"--cluster-host is {host!r}; give an address that peers can reach")
+        if not find_spec("mooncake"):
+            raise Error("--cluster needs Mooncake; install this package's extra named cluster")
+
+    def __init__(
+        self,
+        arena: NDArray[np.uint8],
+        address: str,
+        memory: int = 0,
+        host: str | None = None,
+        protocol: str = "tcp",
+    ) -> None:
+        self.prepare(address, memory, host, protocol)
+        self.counts = Counter(damaged_pages=0, read_errors=0, write_errors=0, written_bytes=0)
+        self._arena, self._rdma, self._flushes = arena, protocol == "rdma", Flushes()
+        self._store = join(address, memory, host or own_address(address), protocol)
+        self._labels = np.zeros((THREADS, BATCH), LABEL)
+        self._spare: SimpleQueue[NDArray[np.void]] = SimpleQueue()
+        self._counting = threading.Lock()
+        for labels in self._labels:
+            self._spare.put(labels)
+        for buffer in arena, self._labels:
+            if code := self._store.register_buffer(buffer.ctypes.data, buffer.nbytes):
+                self.close()
+                raise Error(
+                    f"Mooncake cannot register {size_text(buffer.nbytes)} (its error {code}); "
+                    "for rdma, raise the limit on locked memory"
+                )
+
+    def find(self, space: Space, keys: Keys) -> NDArray[np.int8]:
+        return self._find(space, full_names(space, keys))
+
+    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets, stamp: int) -> None:
+        if stamp <= (flushed := self._flushes.of(space.namespace)):
+            return
+        names, room = full_names(space, keys), space.room_as(encoding)
+        held = self._find(space, names)
+        for each in (RAW, PACKED) if flushed else ():  # a flushed copy would keep the new one out
+            for pages, labels in self._batches(np.flatnonzero(held == each)):
+                stale = self._flushed(objects([names[i] for i in pages], each), labels, flushed)
+                held[pages[stale]] = ABSENT
+        for pages, labels in self._batches(np.flatnonzero(held == ABSENT)):
+            batch, at = [names[i] for i in pages], offsets[pages]
+            labels["checksum"] = checksums(self._arena, at, room, encoding, hashes(batch)[1], stamp)
+            labels["stamp"], labels["space"] = stamp, digest(space)
+            put = self._store.batch_put_from_multi_buffers
+            codes = self._move(put, objects(batch, encoding), labels, at, room)
+            failed = (codes != 0) & (codes != EXISTS)
+            self._count(write_errors=failed.sum(), written_bytes=(codes == 0).sum() * room)
+
+    def get(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> NDArray[np.bool_]:
+        names, room = full_names(space, keys), space.room_as(encoding)
+        stamps = np.zeros(len(keys), np.uint64)  # of the pages that arrived whole
+        for pages, labels in self._batches(np.arange(len(keys))):
+            batch, at = names[pages[0] : pages[-1] + 1], offsets[pages]
+            wanted = objects(batch, encoding)
+            codes = self._move(self._store.batch_get_into_multi_buffers, wanted, labels, at, room)
+            sums = checksums(self._arena, at, room, encoding, hashes(batch)[1], labels["stamp"])
+            whole = (codes > 0) & (sums == labels["checksum"])
+            whole &= labels["space"] == np.void(digest(space))
+            stamps[pages[whole]] = labels["stamp"][whole]
+            if not whole.all():
+                self._failed(list(compress(wanted, ~whole)), codes[~whole], LABEL.itemsize + room)
+        return stamps > np.uint64(self._flushes.of(space.namespace))
+
+    def flush(self, namespace: str | None, stamp: int) -> None:
+        self._flushes.add(namespace, stamp)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _find(self, space: Space, names: list[bytes]) -> NDArray[np.int8]:
+        found = np.full(len(names), ABSENT, np.int8)
+        for encoding in (PACKED, RAW) if space.packed_bytes else (RAW,):
+            if len(rest := np.flatnonzero(found == ABSENT)):
+                asked = objects(list(compress(names, found == ABSENT)), encoding)
+                # Asking renews a lease, and the master evicts the oldest: so the head goes last.
+                codes = np.array(self._store.batch_is_exist(asked[::-1]))[::-1]
+                if codes.min() < 0:
+                    raise Unavailable(f"the master does not answer (its error {codes.min()})")
+                found[rest[codes == 1]] = encoding
+        return found
+
+    def _batches(self, pages: Offsets) -> Iterator[tuple[Offsets, NDArray[np.void]]]:
+        """Pages, each batch with registered memory for its labels."""
+        labels = self._spare.get()
+        try:
+            for start in range(0, len(pages), BATCH):
+                batch = pages[start : start + BATCH]
+                labels[: len(batch)] = np.zeros((), LABEL)
+                yield batch, labels[: len(batch)]
+        finally:
+            self._spare.put(labels)
+
+    def _move(
+        self,
+        call: Callable[..., list[int]],
+        names: list[str],
+        labels: NDArray[np.void],
+        offsets: Offsets,
+        room: int,
+    ) -> NDArray[np.int64]:
+        buffers = np.column_stack((_addresses(labels), offsets + self._arena.ctypes.data))
+        with _in_time():
+            return np.array(call(names, buffers.tolist(), [[LABEL.itemsize, room]] * len(names)))
+
+    def _flushed(self, names: list[str], labels: NDArray[np.void], stamp: int) -> NDArray[np.bool_]:
+        """Remove the objects that are no later than `stamp`, and say which those were."""
+        buffers, count = _addresses(labels)[:, None].tolist(), len(names)
+        self._store.batch_get_session_start(names)
+        with _in_time():
+            codes = self._store.batch_get_into_multi_buffer_ranges(
+                names, buffers, [[LABEL.itemsize]] * count, [[0]] * count
+            )
+        self._store.batch_get_session_end(names)
+        stale = (np.array(codes) > 0) & (labels["stamp"] <= np.uint64(stamp))
+        self._store.batch_remove(list(compress(names, stale)), True)
+        return stale
+
+    def _failed(self, names: list[str], codes: NDArray[np.int64], size: int) -> None:
+        """Count what a get lost, and remove damaged objects so that they can be put again."""
+        damaged = list(compress(names, codes > 0))
+        # An object of the wrong size fails as a transfer from a dead peer does.
+        if unsure := list(compress(names, np.isin(codes, (WRONG_SIZE, TRANSFER_FAILED)))):
+            for name, copies in self._store.batch_get_replica_desc(unsure).items():
+                held = (each.get_memory_descriptor() for each in copies if each.is_memory_replica())
+                damaged += [name] * any(each.buffer_descriptor.size != size for each in held)
+        lost = int((~np.isin(codes, (NOT_FOUND, NOT_READY))).sum())
+        self._count(damaged_pages=len(damaged), read_errors=lost - len(damaged))
+        if damaged:
+            self._store.batch_remove(damaged, True)
+        if self._rdma and TRANSFER_FAILED in codes:  # other requests may still be on the wire
+            _give_up("an RDMA read failed")
+
+    def _count(self, **counts: Any) -> None:
+        with self._counting:
+            self.counts.update({name: int(count) for name, count in counts.items()})
+
+
+def _addresses(labels: NDArray[np.void]) -> NDArray[np.int64]:
+    return labels.ctypes.data + np.arange(len(labels)) * LABEL.itemsize
+
+
+@contextmanager
+def _in_time() -> Iterator[None]:
+    clocks = time.time, time.monotonic  # Mooncake's limit is on the first, which may jump
+    began = [clock() for clock in clocks]
+    yield
+    if any(clock() - then > ABANDONED for clock, then in zip(clocks, began, strict=True)):
+        _give_up(f"a transfer took more than {ABANDONED:g} s")
+
+
+def _give_up(cause: str) -> None:
+    log.error("%s and may still reach the arena, so the cluster tier's process ends", cause)
+    os._exit(1)

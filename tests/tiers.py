@@ -1,0 +1,70 @@
+"""A lower tier on an arena of its own, for the tests of both."""
+
+import mmap
+import time
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from kvstore.keys import Keys
+from kvstore.space import PACKED, RAW, Space
+
+SPACE = Space("model", "layout", 4096, packed_bytes=2100)
+
+
+class Rig:
+    """Every get checks the pages' bytes, and that nothing around them was written."""
+
+    def __init__(self, arena=None, start=0, room=2**25):
+        self.arena = np.frombuffer(mmap.mmap(-1, room), np.uint8) if arena is None else arena
+        self.start, self.room, self.scattered, self.tier = start, room, False, None
+
+    def close(self):
+        if self.tier:
+            self.tier.close()
+        self.tier = None
+
+    def place(self, keys, space, encoding):
+        """Offsets for pages, and their bytes."""
+        room, rows = space.room_as(encoding), np.frombuffer(keys.data, np.uint64).reshape(-1, 4)
+        salt = np.uint64(xxh3_64_intdigest(repr((space, encoding)).encode()))
+        words = rows.sum(1)[:, None] + salt + np.arange(room // 8, dtype=np.uint64)
+        offsets = np.arange(len(keys)) * room
+        if self.scattered:
+            offsets = (offsets + 64 * np.arange(1, len(keys) + 1))[::-1].copy()
+        return offsets + self.start, words.view(np.uint8)
+
+    def rooms(self, room):
+        return np.lib.stride_tricks.sliding_window_view(self.arena, room, writeable=True)
+
+    def put(self, keys, space=SPACE, encoding=RAW, stamp=None):
+        offsets, pages = self.place(keys := Keys.pack(keys), space, encoding)
+        self.rooms(pages.shape[1])[offsets] = pages
+        self.tier.put(space, encoding, keys, offsets, stamp or time.time_ns())
+
+    def find(self, keys, space=SPACE):
+        return self.tier.find(space, Keys.pack(keys)).tolist()
+
+    def get(self, keys, space=SPACE, encoding=RAW):
+        offsets, pages = self.place(keys := Keys.pack(keys), space, encoding)
+        rooms = self.rooms(pages.shape[1])
+        around = self.arena[self.start : offsets.max(initial=0) + pages.shape[1] + 8192]
+        around[:] = 0xEE
+        whole = self.tier.get(space, encoding, keys, offsets)
+        assert np.array_equal(rooms[offsets[whole]], pages[whole])
+        rooms[offsets] = 0xEE
+        assert (around == 0xEE).all()
+        return whole.tolist()
+
+    def check_names(self):
+        self.put([b"raw"])
+        self.put([b"packed"], encoding=PACKED)
+        keys = [b"raw", b"packed", b"raw\0"]
+        assert self.find(keys) == [RAW, PACKED, -1]
+        assert self.get(keys) == [True, False, False]
+        assert self.get(keys, encoding=PACKED) == [False, True, False]
+        fields = {name: getattr(SPACE, name) for name in SPACE.__struct_fields__}
+        for name, value in fields.items():
+            other = Space(**fields | {name: value + ("2" if isinstance(value, str) else 1)})
+            assert self.find(keys, other) == [-1] * 3 and not any(self.get(keys, other))
+        assert not self.tier.counts["damaged_pages"]
