@@ -157,7 +157,7 @@ class Connection:
 
     def _no_answer(self) -> Unavailable:
         path = self.directory.path
-        if not os.fstat(self.directory.fd).st_nlink:
+        if self.locks.removed:
             return Unavailable(f"the pool at {path} was removed; attach again to use a new one")
         if self.locks.held(DAEMON):
             return Unavailable(f"the kvstore-server on {path} does not answer")

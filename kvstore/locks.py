@@ -9,6 +9,7 @@ import fcntl
 import os
 import struct
 import threading
+import weakref
 from collections import Counter
 from typing import ClassVar
 
@@ -25,7 +26,7 @@ def lease_byte(client: int, number: int) -> int:
 
 class Locks:
     """The lock file. Closing any descriptor of it drops all of a process's locks, so a process
-    opens it once and never closes it: use `Locks.of`."""
+    opens it once and closes it only after its removal: use `Locks.of`."""
 
     _open: ClassVar[dict[tuple[int, int], "Locks"]]
     _guard: ClassVar[threading.RLock]  # reentrant: the garbage collector may end a lease
@@ -38,6 +39,9 @@ class Locks:
     @classmethod
     def of(cls, directory: Directory, create: bool = False) -> "Locks":
         with cls._guard:
+            for file, old in list(cls._open.items()):
+                if old.removed:
+                    weakref.finalize(cls._open.pop(file), os.close, old._fd).atexit = False
             try:
                 info = directory.file(LOCK).stat()
                 return cls._open[info.st_dev, info.st_ino]
@@ -56,6 +60,11 @@ class Locks:
         """Whether this is a forked child, which holds none of these locks."""
         return self._pid != os.getpid()
 
+    @property
+    def removed(self) -> bool:
+        """Whether the pool is gone. Another may have taken its place."""
+        return not os.fstat(self._fd).st_nlink
+
     def _lock(self, kind: int, start: int, length: int = 1) -> bool:
         try:
             fcntl.lockf(self._fd, kind | fcntl.LOCK_NB, length, start)
@@ -67,7 +76,7 @@ class Locks:
 
     def seize(self, byte: int) -> bool:
         """Lock a byte for this process alone, if no one holds it."""
-        return self._lock(fcntl.LOCK_EX, byte) and os.fstat(self._fd).st_nlink > 0
+        return self._lock(fcntl.LOCK_EX, byte) and not self.removed
 
     def seize_all(self) -> bool:
         return not self._shares and self._lock(fcntl.LOCK_EX, 0, 0)
