@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from . import gather
 from .gather import _in_slot
@@ -25,7 +25,7 @@ PAIR = tl.constexpr(0x10001)
 PROGRAMS = 10  # with a block for every 64 threads, 495 KiB are in flight
 
 
-def plan(table: NDArray[np.int64], bf16: Any) -> tuple[NDArray[np.int64], int]:
+def plan(table: NDArray[np.int64], bf16: ArrayLike) -> tuple[NDArray[np.int64], int]:
     """A layout's table as it is for packed pages, and the size of such a page."""
     table, size = table.copy(), table[:, 3]
     spans, halves, blocks = (-(-size // n) for n in (SPAN.value, BLOCK.value // 2, BLOCK.value))
@@ -88,7 +88,7 @@ def _store(
 ) -> tl.tensor:
     """Returns true in some lane of each block that overflowed."""
     lane, word = tl.arange(0, LANES)[None, :], tl.arange(0, 4)[None, None, :]
-    raw = ()
+    raw = ()  # type: Any
     for unit in tl.static_range(4):
         byte = _byte(lane, unit)
         at = _units(slot + _in_slot(piece, start + byte, DIMS))
@@ -151,7 +151,7 @@ def _load(
 ) -> None:
     lane = tl.arange(0, LANES)[None, :]
     words = tl.load(_units(tail), mask=(lane * 16 < _room(size))[:, :, None], other=0)
-    codes = ()
+    codes = ()  # type: Any
     for unit in tl.static_range(3):
         codes += (tl.load(_units(body + unit * plane), mask=(lane // 8 * SPAN < size)[:, :, None]),)
     fourth = codes[0] >> 11 & 0xF * PAIR | codes[1] >> 7 & 0xF0 * PAIR
