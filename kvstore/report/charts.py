@@ -158,7 +158,7 @@ def _about(run: Run, name: str) -> Iterable[str]:
 def _targets(runs: Comparison, name: str, axis: str) -> list[Figure]:
     values = {getattr(result.scenario.targets, name) for result in runs.results.values()}
     other = "y" if axis == "x" else "x"
-    line = {"type": "line", "line": {"color": "#667", "dash": "dash", "width": 1}}
+    line: Figure = {"type": "line", "line": {"color": "#667", "dash": "dash", "width": 1}}
     line |= {"name": "target", "showlegend": True, "legendrank": 2000}
     across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
     return [{**line, **across, f"{axis}0": v, f"{axis}1": v} for v in sorted(filter(None, values))]
