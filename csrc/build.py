@@ -14,5 +14,6 @@ ffi.set_source(
     "#include <stdint.h>\n" + declarations,
     sources=sorted(map(str, Path("csrc").glob("*.c"))),
     depends=[*HEADERS, "csrc/internal.h"],
+    libraries=["m"],
     extra_compile_args=["-O3", "-std=gnu11"],
 )

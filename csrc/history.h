@@ -1,13 +1,16 @@
 /* Who used which pages, and when they came back. kvstore/pool/eviction.py learns from it. */
 
 #define KV_AGES 32 /* buckets: under a second, then growing by the square root of two */
+#define KV_SEEN 1
+#define KV_RANKED 2
 
 /* One request's use of a chain. It owns the chain's pages, stored or not, until another does. */
 typedef struct {
     double time;    /* when it was last active */
     double counted; /* the age up to which its wait is in `waited` */
+    float pace;     /* a running mean of the log2 of its session's pauses */
     int32_t pages, grown, lost;
-    uint8_t gap, turn, reason, output;
+    uint8_t gap, reason, output;
 } kv_visit;
 
 typedef struct {
@@ -17,7 +20,9 @@ typedef struct {
     uint32_t visit_mask, first, last;
     /* By kind of visit and age: pages that were used again, page-seconds of waiting, the rank. */
     float *reused, *waited, *worth;
-    double returns; /* how many times pages changed hands, weighted as `reused` is */
+    float average[KV_AGES]; /* the rank of a kind that has none of its own yet */
+    uint8_t *states;        /* of each kind */
+    double returns; /* the sum of the squares of the numbers of pages that changed hands */
 } kv_history;
 
 void kv_settle(kv_history *h, double now);

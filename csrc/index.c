@@ -1,3 +1,4 @@
+#include <math.h>
 #include <stdatomic.h>
 
 #include "internal.h"
@@ -173,8 +174,10 @@ void kv_publish(kv_index *ix, const int32_t *pages, int64_t n) {
     }
 }
 
-void kv_evict(kv_index *ix, int32_t share, int64_t bytes, int64_t spares) {
+void kv_evict(kv_index *ix, int32_t share, uint32_t visit, int64_t bytes, int64_t spares) {
+    float ceiling = visit ? 1.25 * worth_of(ix->history, visit, ix->now) : INFINITY;
     for (int32_t head; (bytes > 0 || ix->spares < spares) && (head = victim(ix, share)) >= 0;) {
+        if (ix->heaps[S(head).share].leaves->worth > ceiling) return;
         int32_t parent = R(head).parent, pinned = 0, *at = bucket(ix, R(head).key, L(head).family);
         if (parent >= 0) __builtin_prefetch(bucket(ix, R(parent).key, L(head).family));
         for (int32_t page = *at; page >= 0; page = L(page).next)

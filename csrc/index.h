@@ -79,6 +79,6 @@ void kv_claim(kv_index *ix, kv_keys keys, const int64_t *which, const int64_t *o
               uint32_t size, uint8_t encoding, uint32_t visit, int32_t *pages);
 void kv_publish(kv_index *ix, const int32_t *pages, int64_t n);
 int64_t kv_rerank(kv_index *ix);
-void kv_evict(kv_index *ix, int32_t share, int64_t bytes, int64_t spares);
+void kv_evict(kv_index *ix, int32_t share, uint32_t visit, int64_t bytes, int64_t spares);
 void kv_drop(kv_index *ix, const int32_t *pages, int64_t n);
 void kv_move(kv_index *ix, char *arena, const int32_t *pages, const int64_t *offsets, int64_t n);

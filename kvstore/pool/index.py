@@ -155,13 +155,13 @@ class Index:
         """Seal the claimed pages among these, except the flushed and those that lost a race."""
         lib.kv_publish(self._ix, _c(pages), len(pages))
 
-    def evict(self, size: int, spares: int = 0, share: int = -1) -> Pages:
+    def evict(self, size: int, spares: int = 0, share: int = -1, visit: int = 0) -> Pages:
         """Evict the unpinned leaves of least worth, of one share or of any, until `size` bytes
-        are gone and `spares` records are spare."""
+        are gone and `spares` records are spare, or the rest is worth more than `visit` is."""
         if (now := self._ix.now) >= self._rerank_at:
             self._history.learn(now)
             self._rerank_at = now + RERANK_S + RERANK_LEAF_S * lib.kv_rerank(self._ix)
-        return self._spared(lib.kv_evict, share, size, spares)
+        return self._spared(lib.kv_evict, share, visit, size, spares)
 
     def drop(self, pages: Pages) -> Pages:
         """Void every page in use of some families. The pinned keep their room until unpinned."""

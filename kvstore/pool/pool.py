@@ -36,6 +36,8 @@ class Reservation(NamedTuple):
 class Pool:
     """Opening a pool recovers it, whatever the last daemon was doing when it died."""
 
+    choosy = True  # a store gets no room at the cost of pages that are likelier to be used
+
     def __init__(
         self,
         directory: Directory,
@@ -113,10 +115,11 @@ class Pool:
             return Reservation(missing, missing, 0, first_gone)
         present, size, count = pages[pages >= 0], space.room_as(encoding), len(missing)
         self.index.pin(present)
+        rival = visit if self.choosy else 0
         if share := int(self.spaces.tallies["share"][number]):
-            self.room.clear_share(share, size * count - self.spaces.spare_quota(share))
+            self.room.clear_share(share, size * count - self.spaces.spare_quota(share), rival)
             count = min(count, max(self.spaces.spare_quota(share), 0) // size)
-        offsets = self.room.take(size, count)
+        offsets = self.room.take(size, count, rival)
         if offsets is None:
             self.index.unpin(present)
             return None

@@ -23,17 +23,18 @@ class Room:
         if len(pages):
             self.holes.give(*self._index.extents(pages))
 
-    def clear_share(self, share: int, size: int) -> None:
-        self._evict(size, share=share)
+    def clear_share(self, share: int, size: int, visit: int) -> None:
+        self._evict(size, share=share, visit=visit)
 
-    def take(self, size: int, count: int) -> Offsets | None:
-        """Places for as many of `count` pages as can have one and a spare record.
+    def take(self, size: int, count: int, visit: int) -> Offsets | None:
+        """Places for as many of `count` pages as can have one and a spare record. With a `visit`,
+        only at the cost of pages that are worth no more than its own.
 
         None means that some room was made, and that the caller should ask again for the rest.
         """
         holes, evicted, moved = self.holes, self.evicted_bytes, self.moved_bytes
-        self._evict(size * count - holes.bytes, count)
-        count = min(count, self._index.spares)
+        self._evict(size * count - holes.bytes, count, visit=visit)
+        count = min(count, self._index.spares, holes.bytes // size)
         need, step = size * count, 0
         while (short := need - size * holes.places(size)) > 0:
             if self.moved_bytes - moved >= MOVE_BYTES:
@@ -53,9 +54,9 @@ class Room:
                 break
         return holes.take(size, count)
 
-    def _evict(self, size: int, spares: int = 0, share: int = -1) -> bool:
+    def _evict(self, size: int, spares: int = 0, share: int = -1, visit: int = 0) -> bool:
         before = self.holes.bytes
-        pages = self._index.evict(size, spares, share)
+        pages = self._index.evict(size, spares, share, visit)
         self.free(pages)
         self.evicted_pages += len(pages)
         self.evicted_bytes += self.holes.bytes - before

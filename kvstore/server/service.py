@@ -23,6 +23,7 @@ class Service:
     ) -> None:
         self._pool, self._locks, self._client_clock = pool, locks, client_clock
         self._lower = lower or Lower(pool.directory, {})
+        pool.choosy = not self._lower.links  # a page reaches a tier only through the arena
         self._latest = {client: max(held) for client, held in pool.leases.by_client.items()}
         self._died: dict[int, float] = {}
         self._counts, self._time = Counts(pool), 0.0
