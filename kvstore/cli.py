@@ -1,5 +1,7 @@
 """The kvstore command."""
 
+from collections.abc import Sequence
+
 import click
 import msgspec
 from rich import box
@@ -39,12 +41,29 @@ def status(pool: str, as_json: bool) -> None:
         f"{pool}: {size_text(now.used_bytes)} of {size_text(now.capacity_bytes)} used\n"
         f"pages: {now.pages:,} ({now.leased_pages:,} leased)\nclients: {now.clients}"
     )
-    table = Table("namespace", "layout", "page", "pages", "size", box=box.SIMPLE_HEAD)
-    table.columns[0].overflow = "fold"
+    for tier in now.tiers:
+        counts = "".join(f", {name} {count:,}" for name, count in tier.counts.items())
+        click.echo(f"{tier.name} tier: {'up' if tier.up else 'down'}{counts}")
+    spaces = []
     for s in now.spaces:
-        sizes = size_text(s.page_bytes), f"{s.pages:,}", size_text(s.pages * s.page_bytes)
-        table.add_row(s.namespace, s.layout[:8], *sizes)
-    if now.spaces:
+        packing = s.pages * s.page_bytes / s.used_bytes
+        sizes = size_text(s.page_bytes), f"{s.pages:,}", size_text(s.used_bytes)
+        spaces.append((s.namespace, s.layout[:8], *sizes, f"{packing:.2f}x" if packing > 1 else ""))
+    _table(("namespace", "layout", "page", "pages", "size", "packing"), spaces)
+    quotas = [
+        (n.namespace, size_text(n.used_bytes), size_text(n.quota_bytes))
+        for n in now.namespaces
+        if n.quota_bytes and n.used_bytes
+    ]
+    _table(("namespace", "size", "quota"), quotas)
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*head, box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    if rows:
         Console(markup=False, emoji=False).print(table)
 
 

@@ -15,13 +15,14 @@ SERVICE_LINK = re.compile(r"KVSTORE_\w*PORT=(tcp|udp|sctp)://")
 
 class Command(click.Command):
     """Each option has a variable: KVSTORE_OPTION for the daemon, whose command is `main`, and
-    KVSTORE_COMMAND_OPTION elsewhere, so that one command's variable never changes another."""
+    KVSTORE_COMMAND_OPTION elsewhere, so that one command's variable never changes another.
+    Hidden options and --version have none."""
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, **settings)
         prefix = "kvstore" if name == "main" else f"kvstore-{name}"
         for option in self.params:
-            if isinstance(option, click.Option) and option.expose_value:  # not --version
+            if isinstance(option, click.Option) and option.expose_value and not option.hidden:
                 variable = prefix + max(option.opts, key=len).removeprefix("-")
                 option.envvar = option.envvar or variable.upper().replace("-", "_")
                 option.show_envvar = True

@@ -53,6 +53,7 @@ def test_a_second_daemon_and_another_size_are_refused(node):
     node.kill()
     fails(run("kvstore.server", "--pool", node.path, "--size", "2MiB"), "1048576, not 2097152")
     fails(run("kvstore.server", "--pool", node.path, "--max-pages", 5), "--max-pages")
+    fails(run("kvstore.server", "--pool", node.path, "--hugetlbfs", "/"), "--hugetlbfs unset")
     assert "3 pages" in node.spawn("-m", "kvstore.server", "--pool", node.path).stdout.readline()
 
 
@@ -63,6 +64,7 @@ def test_a_second_daemon_and_another_size_are_refused(node):
         (["--size", "lots"], "not a size"),
         (["--size", "8"], "give a unit"),
         (["--size", "1MiB", "--group", "no such group"], "no group named"),
+        (["--size", "1MiB", "--hugetlbfs", "/"], "not a directory on hugetlbfs"),
         ([], "--size"),
     ],
 )
@@ -107,8 +109,9 @@ def test_variables_set_options_and_flags_win(monkeypatch):
 
 
 def test_a_variable_reaches_only_the_command_that_it_is_for(monkeypatch):
-    for name in "NAMESPACE", "JSON", "SIZE":
+    for name in "NAMESPACE", "JSON", "SIZE", "CLIENT_CLOCK":
         monkeypatch.setenv(f"KVSTORE_{name}", "1")
+    assert not parsed(server.main)["client_clock"]
     assert not parsed(cli.flush)["namespace"] and not parsed(cli.status)["as_json"]
     assert not parsed(cli.args.commands["vllm"])["size"]
     monkeypatch.setenv("KVSTORE_STATUS_JSON", "1")
@@ -117,9 +120,8 @@ def test_a_variable_reaches_only_the_command_that_it_is_for(monkeypatch):
 
 @pytest.mark.parametrize(("value", "port"), [("tcp://10.0.0.1:9400", None), ("9400", 9400)])
 def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch, value, port):
-    command = cli.options.Command("main", params=[click.Option(["--metrics-port"], type=int)])
     monkeypatch.setenv("KVSTORE_METRICS_PORT", value)
-    assert parsed(command) == {"metrics_port": port}
+    assert parsed(server.main)["metrics_port"] == port
 
 
 def modes(path):

@@ -13,6 +13,7 @@ from ..pool.eviction import POLICIES
 from ..pool.files import MAX_PAGES
 from ..pool.spaces import MAX_QUOTAS
 from ..sizes import size, size_text
+from ..space import ALIGN
 from .daemon import Daemon, Serving
 
 
@@ -20,6 +21,8 @@ def _quota(text: str) -> tuple[str, int]:
     pattern, _, amount = text.rpartition("=")
     if not pattern:
         raise ValueError(f"{text!r} is not a pattern and a size, such as 'org/model*=100GiB'")
+    if not ALIGN <= size(amount) < 2**62:
+        raise ValueError(f"{amount!r} is no size for a quota; give one such as 100GiB")
     return pattern, size(amount)
 
 
@@ -32,6 +35,7 @@ def _quota(text: str) -> tuple[str, int]:
     help="The most pages held.  [default: one for each 64 KiB; more in small pools]",
 )
 @click.option("--group", metavar="NAME", help="Let this Unix group read and write a new pool.")
+@click.option("--hugetlbfs", metavar="DIR", help="Put a new pool's arena on this hugetlbfs mount.")
 @click.option("--detach", is_flag=True, help="Return once ready, and serve in the background.")
 @click.option(
     "--eviction",
@@ -64,13 +68,14 @@ def main(
     pool: str,
     max_pages: int | None,
     group: str | None,
+    hugetlbfs: str | None,
     detach: bool,
     **given: Any,
 ) -> None:
     """Serve this node's KV cache pool. The pool stays in memory when the daemon stops."""
     serving = _serving(**given)
     leave = _detach() if detach else lambda: None
-    daemon = Daemon(pool, size, max_pages, group, serving)
+    daemon = Daemon(pool, size, max_pages, group, serving, hugetlbfs)
     signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda received, _: signals.append(received))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -44,6 +45,7 @@ class Daemon:
         max_pages: int | None,
         group: str | None,
         serving: Serving,
+        hugetlbfs: str | None = None,
     ) -> None:
         self._serving, self._busy, self.metrics = serving, threading.Lock(), None
         self._directory = directory = (
@@ -57,28 +59,32 @@ class Daemon:
                 f"another kvstore-server is already running on {path}; "
                 "stop it first, or choose another --pool"
             )
-        if serving.metrics:
-            from .metrics import Metrics
+        new = not directory.file(HEADER).exists()
+        try:
+            if serving.metrics:
+                from .metrics import Metrics
 
-            self.metrics = Metrics(*serving.metrics, self._status)
-        for name, options in serving.tiers.items():
-            tier_class(name).prepare(**options)
-        if size is not None and not directory.file(HEADER).exists():
-            try:
-                files.create(directory, size, max_pages)
-            except BaseException:
+                self.metrics = Metrics(*serving.metrics, self._status)
+            for name, options in serving.tiers.items():
+                tier_class(name).prepare(**options)
+            if new and size is not None:
+                files.create(directory, size, max_pages, hugetlbfs=hugetlbfs)
+        except BaseException:
+            if new:
                 with suppress(Error):
                     files.destroy(path)
-                raise
-        header = directory.header()
+            raise
+        header, arena = directory.header(), directory.huge_arena()
         for option, asked, has in (
             ("--size", size, header.capacity),
             ("--max-pages", max_pages, header.max_pages),
+            ("--hugetlbfs", hugetlbfs and Path(hugetlbfs).resolve(), arena and arena.parent),
         ):
             if asked not in (None, has):
                 raise BadInput(
-                    f"the pool at {path} was made with {option} {has}, not {asked}; leave {option} "
-                    f"out to keep its pages, or free it with: kvstore destroy --pool {path}"
+                    f"the pool at {path} was made with {option} {has or 'unset'}, not {asked}; "
+                    f"leave {option} out to keep its pages, "
+                    f"or free it with: kvstore destroy --pool {path}"
                 )
         self.pool = Pool(directory, serving.eviction, serving.quotas)
 
