@@ -1,67 +1,102 @@
-"""One round trip through `Cache` and a real daemon, timed beside a plain copy of as many bytes."""
+"""Loads (from the lookup to done) and stores, against one contiguous copy and the peers
+
+By default: every model's shape, at 64, 4,096, 141,824 and 1M tokens where that is under 10 GiB. On
+a CPU, at 64 and 8,192 tokens.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-import torch
+from . import contest
+from .buffers import PlainCopy
+from .common import Row, beside, named_medians
+from .contender import Contender
+from .contest import OURS, Contest, Figures, Results
+from .shapes import FUSED, LONG, MILLION, MODELS, SHORT, Case, Shape
 
-from kvstore import Cache
 
-from .common import Row, medians, new_keys, seconds
+def measure(rounds: int, contender: Contender, case: Case) -> Figures:
+    def store() -> Figures:
+        keys, source, target = contender.keys(case.pages), buffers.slots(), buffers.slots()
+        buffers.fill()
+        contender.prepare()
+        baseline = plain.seconds(load=False)
+        began, wait = time.perf_counter(), contender.store(keys, source)
+        started = time.perf_counter() - began
+        wait()
+        took = time.perf_counter() - began
+        buffers.wipe()
+        contender.settle(keys)
+        contender.fetch(keys, target)
+        buffers.check(source, target)
+        return {"plain store": baseline, "store": took, "start store": started}
 
-ROUNDS = 8
-
-
-def round_trip(
-    name: str,
-    pool: str,
-    layers: list[tuple[torch.Tensor, ...]],
-    plain: Callable[[bool], object],
-    least: float | None,
-) -> Iterator[Row]:
-    """`plain(load)` makes the baseline's copy. Every slot is used, in random order."""
-    buffers = [buffer for layer in layers for buffer in layer]
-    count, device = len(buffers[0]), buffers[0].device
-    size = sum(buffer.nbytes for buffer in buffers)
-    stored = [torch.empty_like(buffer) for buffer in buffers]
-    for data in stored:
-        words = data.view(-1)[: data.numel() // 8 * 8].view(torch.int64)
-        words.random_(-(2**63), None)
-
-    def once(cache: Cache) -> list[float]:
-        keys, source, target = new_keys(count), torch.randperm(count), torch.randperm(count)
-        cache.client.flush()
-        for buffer, data in zip(buffers, stored, strict=True):
-            buffer.copy_(data)
-        buffers[-1][-1, -1].item()  # waits for a GPU
-        plain_store = seconds(lambda: plain(False))
-        store = seconds(lambda: cache.store(keys, source).wait())
-        for buffer in buffers:
-            buffer.zero_()
-        buffers[-1][-1, -1].item()
-        plain_load = seconds(lambda: plain(True))
+    def load(keys: Any, source: Any) -> Figures:
+        target = buffers.slots()
+        buffers.wipe()
+        baseline = plain.seconds(load=True)
         began = time.perf_counter()
-        with cache.match(keys) as hit:
-            matched = time.perf_counter()
-            loading = cache.load(hit, target)
-            start = time.perf_counter() - matched
+        with contender.hit(keys) as hit:
+            matched, loading = time.perf_counter(), contender.load(hit, target)
+            started = time.perf_counter() - matched
             loading.wait()
-            load = time.perf_counter() - began
-        source, target = source.to(device), target.to(device)
-        assert all(
-            torch.equal(b.index_select(0, target), s.index_select(0, source))
-            for b, s in zip(buffers, stored, strict=True)
-        )
-        return [plain_load, load, plain_store, store, start, matched - began]
+            took = time.perf_counter() - began
+        buffers.check(source, target)
+        return {
+            "plain load": baseline,
+            "load": took,
+            "start load": started,
+            "match": matched - began,
+        }
 
-    with Cache(layers, "bench", pool, timeout=30) as cache:
-        plain_load, load, plain_store, store, start, match = medians(
-            [once(cache) for _ in range(ROUNDS)]
+    with contender.attached(case) as buffers:
+        plain = PlainCopy(case.bytes, contender.device)
+        figures = named_medians([store() for _ in range(rounds + 1)])
+        keys, source = contender.session()
+        figures |= named_medians([load(keys, source) for _ in range(rounds + 1)])
+        if hasattr(contender, "runs"):
+            with contender.hit(keys) as hit:
+                runs = contender.runs(hit)
+            figures |= {"runs": len(runs), "run": int(sorted(runs.repeat(runs))[case.pages // 2])}
+    return figures
+
+
+def judge(device: str, case: Case, results: Results) -> Iterator[Row]:
+    ours, pieces = results[OURS], case.shape.groups[0].pieces
+    least, lead = None, 1
+    if device != "cpu":
+        least = 0.93 if case.tokens > SHORT else None
+    elif case.bytes >= 2**27:  # far more than the CPU's caches hold
+        least = 0.8 if min(pieces) >= 2**16 else 0.5 if min(pieces) >= 4096 else None
+        lead = 2 if {*pieces} in ({8192}, {73_728}) else 1
+    for way in "load", "store":
+        yield from contest.rate_rows(case, results, way, least, lead)
+        times = contest.ms(results, f"start {way}")
+        yield beside(f"{case}: ms to start a {way}", times, "ms", times[OURS], most=1)
+    if case.tokens <= SHORT:
+        times = {"plain copy": ours["plain load"] * 1e3} | contest.ms(results, "load")
+        most = 1.15 if device != "cpu" and case.tokens == SHORT else None
+        ratio = ours["load"] / ours["plain load"]
+        yield beside(
+            f"{case}: time of a short load, against its bytes'", times, "ms", ratio, most=most
         )
-    for way, baseline, ours in ("load", plain_load, load), ("store", plain_store, store):
-        detail = f"{size / ours / 1e9:.1f} of {size / baseline / 1e9:.1f} GB/s, {ours * 1e3:.1f} ms"
-        yield Row(f"{name}: {way}", detail, baseline / ours, least)
-    if device.type == "cuda" and least:
-        yield Row(
-            f"{name}: ms to start", f"after a match of {match * 1e3:.2f} ms", start * 1e3, most=1
-        )
+    else:
+        detail = f"{case.pages:,} pages lie in {ours['runs']:,} runs"
+        yield Row(f"{case}: pages in the median page's run", detail, ours["run"])
+
+
+@contest.shape_option
+@contest.tokens_option
+@contest.device_option
+@contest.rounds_option(5)
+@contest.contest_options
+def run(
+    models: tuple[Shape, ...], tokens: tuple[int, ...], device: str, rounds: int, **options: Any
+) -> Iterator[Row]:
+    gpu = device != "cpu"
+    lengths = tokens or ((64, SHORT, LONG, MILLION) if gpu else (64, 8192))
+    cases = [Case.of(s, n) for s in models or MODELS + [FUSED] * (not gpu) for n in lengths]
+    cases = [case for case in cases if tokens or case.bytes < 10 * 2**30 or case.tokens == 64]
+    return Contest(device, **options).rows(partial(measure, rounds), cases, partial(judge, device))
