@@ -80,7 +80,7 @@ class Directory:
         if info.st_uid not in (0, user) and not member:
             raise BadInput(
                 f"{path} belongs to user {info.st_uid} and group {info.st_gid}, not to you, root "
-                "or a group of yours; choose another directory"
+                "or a group of yours; join that group, or choose another directory"
             )
         shared = info.st_mode & stat.S_IWGRP and (member or user == 0)
         self._group = info.st_gid if shared else None

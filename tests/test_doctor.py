@@ -58,6 +58,11 @@ def test_it_needs_no_torch_and_prints_fixes(node):
     assert child.wait() == 1 and "fix: lower --size" in text and "no torch" in text
 
 
+def test_a_torch_that_cannot_load_is_one_failure(node):
+    found = cli.examine(Machine(node.path, None, None), lambda: __import__("libcudart"))
+    assert [name for name, each in found.items() if each.status == "fail"] == ["gpu"]
+
+
 def test_a_pool_in_every_state(node):
     assert doctor(node.start("4MiB").path, "--size", "4MiB") == {}
     assert "a pool of 4 MiB" in doctor(node.path, "--size", "8MiB")["daemon"]
@@ -76,7 +81,7 @@ def test_a_full_pool_is_left_as_it_was(node, device, monkeypatch):
     with Cache([np.ones((16, 2**16), np.uint8)], "m", node.start("1MiB").path) as cache:
         assert cache.store(chain("a", 16), range(16)).wait() == 16
     before = [(node.path / name).read_bytes() for name in (ARENA, RECORDS)]
-    found = cli.examine(Machine(node.path, None, None), [device])
+    found = cli.examine(Machine(node.path, None, None), lambda: [device])
     assert "attached to 1 MiB" in found["registration"].found
     assert "GB/s, and a pinned copy" in found[f"link {device}"].found
     assert [(node.path / name).read_bytes() for name in (ARENA, RECORDS)] == before

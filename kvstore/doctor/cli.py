@@ -34,11 +34,17 @@ def attempt(check: Callable[[], Finding], fix: str = "see to that, and run this 
         return Finding("fail", f"could not check: {error}", fix)
 
 
-def examine(machine: Machine, devices: list[str]) -> dict[str, Finding]:
-    found = {name: attempt(getattr(machine, name)) for name in CHECKS}
-    if not devices:
-        found["gpu"] = Finding("skip", "no torch that sees a GPU, or --no-gpu")
-    elif found["daemon"].status == "ok":
+def examine(machine: Machine, find_devices: Callable[[], list[str]]) -> dict[str, Finding]:
+    devices: list[str] = []
+
+    def gpu() -> Finding:
+        devices.extend(find_devices())
+        if not devices:
+            return Finding("skip", "no torch that sees a GPU, or --no-gpu")
+        return Finding("ok", f"torch sees {', '.join(devices)}")
+
+    found = {name: attempt(getattr(machine, name)) for name in CHECKS} | {"gpu": attempt(gpu)}
+    if devices and found["daemon"].status == "ok":
         check = partial(link.registration, devices[0], machine.path)
         found["registration"] = attempt(check, GPU_FIX)
     return found | {f"link {d}": attempt(partial(link.link, d), GPU_FIX) for d in devices}
@@ -60,7 +66,7 @@ def doctor(
     pool: str, size: int | None, hugetlbfs: Path | None, no_gpu: bool, as_json: bool
 ) -> None:
     """Check what makes this node slow or broken, and print the fixes. Exits with 1 on a failure."""
-    found = examine(Machine(Path(pool), size, hugetlbfs), [] if no_gpu else link.devices())
+    found = examine(Machine(Path(pool), size, hugetlbfs), list if no_gpu else link.devices)
     ok = all(each.status != "fail" for each in found.values())
     if as_json:
         click.echo(msgspec.json.encode({"ok": ok, "checks": found}))
