@@ -11,11 +11,12 @@ from msgspec import Meta, Struct
 
 from .errors import BadInput
 from .keys import Keys
-from .space import MAX_NAME, PACKED, RAW, Space
+from .space import MAX_NAME, PACKED, RAW, Space, spans
 
 VERSION = 1
 MAX_MESSAGE = 64 * 2**20
 MAX_GROUPS = 256  # spaces in one lookup
+MAX_LOOKUP_PAGES = 2**23  # in all of them together
 
 MAX_CLIENTS = 1024
 MAX_LEASES = 65536  # of one client
@@ -100,6 +101,10 @@ class Match(Struct, tag="match"):
     def __post_init__(self) -> None:
         if self.windows is not None and len(self.windows) != len(self.spaces):
             raise BadInput(f"{len(self.windows)} windows for {len(self.spaces)} spaces")
+        if len(self.keys) * len(self.spaces) > MAX_LOOKUP_PAGES:
+            pages = sum(len(self.keys) // span for span in spans(self.spaces))
+            if pages > MAX_LOOKUP_PAGES:
+                raise BadInput(f"{pages:,} pages in one lookup; the limit is {MAX_LOOKUP_PAGES:,}")
 
 
 class Matched(Struct, omit_defaults=True):
