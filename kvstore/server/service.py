@@ -13,6 +13,7 @@ from ..tiers.lower import Lower
 from .counts import Counts
 
 REST_S = 2.0  # a dead client's GPU may go on writing for a moment
+SWEEP_S = 1.0  # between looks at the clients that hold nothing: 1,024 take 5 ms
 
 
 class Service:
@@ -26,6 +27,7 @@ class Service:
         pool.choosy = not self._lower.links  # a page reaches a tier only through the arena
         self._latest = {client: max(held) for client, held in pool.leases.by_client.items()}
         self._died: dict[int, float] = {}
+        self._swept = 0.0
         self._counts, self._time = Counts(pool), 0.0
         self.answered = "refused"  # the last request's kind
 
@@ -61,9 +63,9 @@ class Service:
         if client not in self._latest:
             if client == DAEMON or not self._locks.held(client):
                 raise Error(f"client {client} holds no lock in this pool")
-            self.reap(now)  # it may be the successor of a client that has just died
-            if len(self._latest) >= p.MAX_CLIENTS and client not in self._latest:
+            if len(self._latest) >= p.MAX_CLIENTS:
                 raise Error(f"the pool has {p.MAX_CLIENTS:,} clients, which is its limit")
+            self.reap(now)  # it may be the successor of a client that has just died
         elif request.number <= self._latest[client]:
             return False
         self._latest[client] = request.number
@@ -105,7 +107,7 @@ class Service:
                 self._lower.flush(body.namespace)
                 return pool.flush(body.namespace)
             case p.GetStatus():
-                self.reap(now)
+                self.reap(now, everyone=True)
                 return self.status(client)
             case p.Ping():
                 return None
@@ -145,10 +147,12 @@ class Service:
             self._lower.put(body.space, body.keys[body.start : body.stop])
         return stored
 
-    def reap(self, now: float) -> None:
+    def reap(self, now: float, everyone: bool = False) -> None:
         """End dead clients' leases: hits at once, reservations after a rest."""
         self._lower.advance(now)
-        for client in list(self._latest):
+        if everyone := everyone or now - self._swept >= SWEEP_S:
+            self._swept = now
+        for client in list(self._latest if everyone else self._pool.leases.by_client):
             if self._locks.held(client):
                 continue
             rested = now - self._died.setdefault(client, now) >= REST_S
