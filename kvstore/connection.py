@@ -27,7 +27,9 @@ GLANCE_MS = 20  # how often a waiting call checks that the daemon still lives
 @cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
     """Not ZeroMQ's shared one, which the engine may end."""
-    return zmq.Context()
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 4 * p.MAX_CLIENTS)
+    return context
 
 
 class Connection:
@@ -132,7 +134,10 @@ class Connection:
             raise self._no_answer() from None
         if self._socket is None or self._daemon != (info.st_ino, info.st_mtime_ns):
             self._disconnect()
-            self._socket = _context(os.getpid()).socket(zmq.DEALER)
+            try:
+                self._socket = _context(os.getpid()).socket(zmq.DEALER)
+            except zmq.ZMQError as error:
+                raise Unavailable(f"cannot open a socket: {error}; raise ulimit -n") from None
             self._socket.linger, self._socket.rcvtimeo = 100, GLANCE_MS
             self._socket.reconnect_ivl = GLANCE_MS
             self._socket.connect(f"ipc://{self._path}")
