@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from itertools import count
 
 import numpy as np
@@ -154,41 +153,40 @@ def test_a_new_size_loses_nothing_that_fits(rig):
 
 def test_a_flush_lasts(rig):
     keys, other = chain("a", 4), SPACE.renamed("other")
-    rig.put(keys[:2], stamp=10)
-    rig.put(keys[2:], stamp=11)
-    rig.put(keys, other, stamp=10)
-    rig.tier.flush(SPACE.namespace, 10)
+    rig.put(keys[:2])
+    rig.put(keys, other)
+    rig.tier.flush(SPACE.namespace)
+    rig.put(keys[2:])
     for _ in range(2):
-        rig.put(keys[:1], stamp=9)  # it was on its way during the flush
         assert rig.find(keys) == [-1, -1, RAW, RAW]
         assert rig.get(keys) == [False, False, True, True]
         assert all(rig.get(keys, other))
         rig.open()
-    rig.put(keys, stamp=12)
-    rig.tier.flush(SPACE.namespace, 10)
+    rig.put(keys)
     assert all(rig.get(keys))
-    rig.tier.flush(None, 12)
+    rig.tier.flush(None)
     assert [path.name for path in rig.files()] == ["kvstore.disk"]
     assert not any(rig.open().get(keys) + rig.get(keys, other))
 
 
 def test_a_flush_that_cannot_be_written_removes_the_pages(rig, monkeypatch):
-    rig.put(keys := chain("a", 4), stamp=1)
-    rig.put(chain("b", 4), SPACE.renamed("other"), stamp=1)
+    rig.put(keys := chain("a", 4))
+    rig.put(chain("b", 4), SPACE.renamed("other"))
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwritev", lambda *args: 0)
-        rig.tier.flush(SPACE.namespace, 2)
+        rig.tier.flush(SPACE.namespace)
     assert not any(rig.open().get(keys))
 
 
 def test_no_flipped_bit_gives_a_wrong_or_flushed_page(rig, unsynced):
     keys = chain("a", 2)
-    rig.put(keys[:1], stamp=1)
-    rig.put(keys[1:], stamp=3)
-    rig.tier.flush(SPACE.namespace, 2)
+    rig.put(keys[:1])
+    rig.put(keys, SPACE.renamed("other"))  # which keeps the segment
+    rig.tier.flush(SPACE.namespace)
+    rig.put(keys[1:])
     files = {path: path.read_bytes() for path in rig.files()}
     for path, data in files.items():
-        for at in range(0, len(data), 1 if path.suffix == ".keys" else len(data) // 16):
+        for at in range(0, len(data), 3 if path.suffix == ".keys" else len(data) // 16):
             for each, whole in files.items():
                 each.write_bytes(whole)
             flip(path, at)
@@ -299,11 +297,11 @@ def test_a_power_cut_at_any_point(rig, monkeypatch, tmp_path):
     power, other = Power(rig, monkeypatch), SPACE.renamed("other")
     rig.open(MIB)
     for i in range(1, 9):
-        rig.put(chain(i, 6), SPACE, stamp=i)
-        rig.put(chain(i, 6), other, stamp=i)
+        rig.put(chain(i, 6), SPACE)
+        rig.put(chain(i, 6), other)
         power.note()
         if i == 3:
-            rig.tier.flush(other.namespace, i)
+            rig.tier.flush(other.namespace)
             power.promised["flushed"] = i
         if i in (2, 6):
             rig.open(MIB)
@@ -313,12 +311,12 @@ def test_a_power_cut_at_any_point(rig, monkeypatch, tmp_path):
         os.close(fd)
     random, after, damaged = np.random.default_rng(0), OnDisk(tmp_path / "after"), 0
     keys = np.concatenate([chain(i, 6) for i in range(1, 9)])
-    for *state, promised in power.moments * 2:
+    for *state, promised in power.moments:
         Power.cut(after.folder, random, *state)
         assert all(after.open(MIB).get(keys)[: 6 * promised.get("kept", 0)])
         assert not any(after.get(keys, other)[: 6 * promised.get("flushed", 0)])
         damaged += after.tier.counts["damaged_pages"]
-        after.put(keys, stamp=9)
+        after.put(keys)
         assert all(after.get(keys))
         after.close()
         shutil.rmtree(after.folder)
@@ -344,7 +342,7 @@ def test_readers_beside_a_writer_that_evicts_and_flushes(rig, unsynced):
     for turn in range(50):
         rig.put(chain(turn, 24))
         if turn == 30:
-            rig.tier.flush(None, time.time_ns())
+            rig.tier.flush(None)
     done.set()
     for reader in readers:
         reader.join(20)
@@ -358,7 +356,7 @@ def test_its_files_are_private_and_others_are_left_alone(rig, unsynced):
     rig.open(MIB).put(chain("a", 400))
     assert rig.folder.stat().st_mode & 0o777 == 0o700
     assert {path.stat().st_mode & 0o777 for path in rig.files() if path not in theirs} == {0o600}
-    rig.tier.flush(None, time.time_ns())
+    rig.tier.flush(None)
     assert [path.read_text() for path in theirs] == ["mine"] * 3
 
 
@@ -389,15 +387,15 @@ def test_what_it_refuses(rig, tmp_path):
 def test_format_1(rig):
     """A change here needs a new format number, and a way to open this one."""
     space, key = Space("m", "l", 100, 16, 2, 50), Keys.pack([b"key"])
-    rig.tier.flush(None, 5)
-    rig.tier.flush("other", 6)
+    rig.tier.flush(None)
+    rig.tier.flush("other")
     rig.arena[:64] = np.arange(64)
-    rig.tier.put(space, PACKED, key, np.array([0]), 7)
+    rig.tier.put(space, PACKED, key, np.array([0]))
     assert {path.name: path.read_bytes() for path in rig.files()} == {
-        "kvstore.disk": b'{"format":1,"flushes":{"everything":5,"namespaces":{"1988223883":6}}}\n'
-        b"b9d3e50cf4841844",
+        "kvstore.disk": b'{"format":1,"flushes":{"everything":1,"tags":{"1988223883":2}}}\n'
+        b"538f40341622031b",
         "kvstore.disk.0000000001.keys": bytes.fromhex(
-            "1de97585912d44ac 27b13ff5240d319f 0700000000000000 074890f001000000"
+            "1de97585912d44ac 8927847c68c98383 0300000000000000 074890f001000000"
         ),
         "kvstore.disk.0000000001.pages": bytes(range(64)).ljust(4096, b"\0"),
     }

@@ -1,13 +1,18 @@
-"""A lower tier on an arena of its own, for the tests of both."""
+"""For the tests of both lower tiers: a tier on its own, and an engine on a real daemon."""
 
 import mmap
-import time
+import shutil
+from collections import Counter
 
 import numpy as np
+import psutil
 from xxhash import xxh3_64_intdigest
 
+from kvstore import Cache
 from kvstore.keys import Keys
 from kvstore.space import PACKED, RAW, Space
+
+from .support import content, eventually
 
 SPACE = Space("model", "layout", 4096, packed_bytes=2100)
 
@@ -37,10 +42,10 @@ class Rig:
     def rooms(self, room):
         return np.lib.stride_tricks.sliding_window_view(self.arena, room, writeable=True)
 
-    def put(self, keys, space=SPACE, encoding=RAW, stamp=None):
+    def put(self, keys, space=SPACE, encoding=RAW):
         offsets, pages = self.place(keys := Keys.pack(keys), space, encoding)
         self.rooms(pages.shape[1])[offsets] = pages
-        self.tier.put(space, encoding, keys, offsets, stamp or time.time_ns())
+        self.tier.put(space, encoding, keys, offsets)
 
     def find(self, keys, space=SPACE):
         return self.tier.find(space, Keys.pack(keys)).tolist()
@@ -68,3 +73,59 @@ class Rig:
             other = Space(**fields | {name: value + ("2" if isinstance(value, str) else 1)})
             assert self.find(keys, other) == [-1] * 3 and not any(self.get(keys, other))
         assert not self.tier.counts["damaged_pages"]
+
+
+class Engine:
+    """A `Cache` whose loads are checked."""
+
+    def __init__(self, pool, namespace="model", page_bytes=4096, slots=512, **options):
+        self.rows = np.zeros((slots, page_bytes), np.uint8)
+        self.cache = Cache([self.rows], namespace, pool, timeout=20, **options)
+        self.client, self.space = self.cache.client, self.cache.space
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cache.close()
+
+    def store(self, keys):
+        self.rows[: len(keys)] = content(keys, self.rows.shape[1])
+        self.cache.store(keys, range(len(keys))).wait()
+
+    def load(self, keys, wait=30):
+        """How many pages it got, and which of them tiers brought."""
+        self.rows[:] = 0
+        with self.cache.match(keys, wait=wait) as hit:
+            self.cache.load(hit, range(len(hit))).wait()
+        assert np.array_equal(self.rows[: len(hit)], content(keys[: len(hit)], self.rows.shape[1]))
+        return len(hit), {tier: span for tier, span in hit.tiers.items() if span[0] < span[1]}
+
+    def counts(self, tier=0):
+        return Counter(self.client.status().tiers[tier].counts)
+
+    def written(self, pages, tier=0):
+        """Wait until the tier's process has written this many pages in all."""
+        eventually(lambda: self.counts(tier)["put_bytes"] >= pages * self.space.room, 30)
+
+
+def start(node, *options, size="1MiB"):
+    """A daemon, once its tiers serve."""
+    node.start(size, *options)
+    eventually(lambda: all(tier.up for tier in node.status().tiers), 60)
+    return node
+
+
+def destroy(node):
+    """As a reboot would."""
+    workers = psutil.Process(node.daemon.pid).children()
+    node.kill()
+    eventually(lambda: all(map(ended, workers)))
+    shutil.rmtree(node.path)
+
+
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,4 +1,4 @@
-"""How both tiers name a page, and tell that it is whole and not flushed. See docs/tiers.md."""
+"""How both tiers name a page, and tell that it is whole. See docs/tiers.md."""
 
 from hashlib import sha256
 
@@ -42,30 +42,12 @@ def checksums(
     room: int,
     encoding: int,
     salts: Words,
-    stamps: Words | int,
+    epochs: Words | int = 0,
 ) -> Words:
-    """Each covers a page's space, key, encoding, stamp and bytes."""
-    seeds = (salts ^ np.asarray(stamps, np.uint64) ^ np.uint64(encoding << 63)).tolist()
+    """Each covers a page's space, key, encoding, epoch and bytes."""
+    seeds = (salts ^ np.asarray(epochs, np.uint64) ^ np.uint64(encoding << 63)).tolist()
     pages = map(arena.data.__getitem__, map(slice, offsets.tolist(), (offsets + room).tolist()))
     return np.fromiter(map(xxh3_64_intdigest, pages, seeds), np.uint64, len(offsets))
-
-
-class Flushes(msgspec.Struct):
-    """The stamp of the last flush of everything, and of each namespace since."""
-
-    everything: int = 0
-    namespaces: dict[int, int] = {}
-
-    def of(self, namespace: str | None) -> int:
-        own = 0 if namespace is None else self.namespaces.get(tag(namespace), 0)
-        return max(self.everything, own)
-
-    def add(self, namespace: str | None, stamp: int) -> None:
-        if namespace is None:
-            self.everything = max(self.everything, stamp)
-            self.namespaces = {k: at for k, at in self.namespaces.items() if at > self.everything}
-        else:
-            self.namespaces[tag(namespace)] = max(self.of(namespace), stamp)
 
 
 def tag(namespace: str) -> int:

@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import compress
 from queue import SimpleQueue
@@ -18,19 +17,20 @@ from numpy.typing import NDArray
 
 from ..errors import BadInput, Error, Unavailable
 from ..keys import Keys
+from ..pool.files import available_memory
 from ..sizes import size_text
 from ..space import PACKED, RAW, Space
-from .checks import Flushes, checksums, digest, full_names, hashes
+from .checks import checksums, digest, full_names, hashes, tag
 from .tier import ABSENT, Offsets
 
-LABEL = np.dtype([("checksum", "<u8"), ("stamp", "<u8"), ("space", "V16")])
+LABEL = np.dtype([("checksum", "<u8"), ("space", "V16")])
 BATCH, THREADS = 1024, 8  # pages in one transfer, and transfers at once
 MIN_MEMORY = 2**24
 WRONG_SIZE, NOT_READY, NOT_FOUND, EXISTS, TRANSFER_FAILED = -600, -703, -704, -705, -800
 ABANDONED = 50.0  # Mooncake returns from a transfer after 60 s, but does not stop it
 
 SETTINGS = {
-    "GLOG_minloglevel": "2",
+    "GLOG_minloglevel": "3",  # it would log every page of a failed batch
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
     "MC_RPC_CONNECT_TIMEOUT_MS": "2000",
     "MC_RPC_TIMEOUT_MS": "5000",
@@ -69,8 +69,12 @@ def own_address(address: str) -> str:
         raise Unavailable(f"there is no route to the master at {address}: {error}") from None
 
 
-def objects(names: list[bytes], encoding: int) -> list[str]:
-    return list(map(f"kvstore/1/{encoding}/".__add__, map(bytes.hex, names)))
+def prefix(namespace: str | None) -> str:
+    return "kvstore/1/" if namespace is None else f"kvstore/1/{tag(namespace):08x}/"
+
+
+def objects(space: Space, encoding: int, names: list[bytes]) -> list[str]:
+    return list(map(f"{prefix(space.namespace)}{encoding}/".__add__, map(bytes.hex, names)))
 
 
 class Cluster:
@@ -84,10 +88,11 @@ class Cluster:
         name, _, port = address.rpartition(":")
         if not name or "/" in name or not (port.isdecimal() and 0 < int(port) < 2**16):
             raise BadInput(f"--cluster is {address!r}; give the master's HOST:PORT")
-        if 0 != memory < MIN_MEMORY:
+        most = available_memory()
+        if memory and not MIN_MEMORY <= memory <= most:
             raise BadInput(
-                f"--cluster-memory is {size_text(memory)}; "
-                f"give 0, or at least {size_text(MIN_MEMORY)}"
+                f"--cluster-memory is {size_text(memory)}; give 0, or from "
+                f"{size_text(MIN_MEMORY)} to the {size_text(most)} that are available"
             )
         if protocol not in ("tcp", "rdma"):
             raise BadInput(f"--cluster-protocol is {protocol!r}; give tcp or rdma")
@@ -106,7 +111,7 @@ class Cluster:
     ) -> None:
         self.prepare(address, memory, host, protocol)
         self.counts = Counter(damaged_pages=0, read_errors=0, write_errors=0, written_bytes=0)
-        self._arena, self._rdma, self._flushes = arena, protocol == "rdma", Flushes()
+        self._arena, self._rdma = arena, protocol == "rdma"
         self._store = join(address, memory, host or own_address(address), protocol)
         self._labels = np.zeros((THREADS, BATCH), LABEL)
         self._spare: SimpleQueue[NDArray[np.void]] = SimpleQueue()
@@ -124,41 +129,35 @@ class Cluster:
     def find(self, space: Space, keys: Keys) -> NDArray[np.int8]:
         return self._find(space, full_names(space, keys))
 
-    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets, stamp: int) -> None:
-        if stamp <= (flushed := self._flushes.of(space.namespace)):
-            return
+    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> None:
         names, room = full_names(space, keys), space.room_as(encoding)
-        held = self._find(space, names)
-        for each in (RAW, PACKED) if flushed else ():  # a flushed copy would keep the new one out
-            for pages, labels in self._batches(np.flatnonzero(held == each)):
-                stale = self._flushed(objects([names[i] for i in pages], each), labels, flushed)
-                held[pages[stale]] = ABSENT
-        for pages, labels in self._batches(np.flatnonzero(held == ABSENT)):
+        for pages, labels in self._batches(np.flatnonzero(self._find(space, names) == ABSENT)):
             batch, at = [names[i] for i in pages], offsets[pages]
-            labels["checksum"] = checksums(self._arena, at, room, encoding, hashes(batch)[1], stamp)
-            labels["stamp"], labels["space"] = stamp, digest(space)
+            labels["checksum"] = checksums(self._arena, at, room, encoding, hashes(batch)[1])
+            labels["space"] = digest(space)
             put = self._store.batch_put_from_multi_buffers
-            codes = self._move(put, objects(batch, encoding), labels, at, room)
+            codes = self._move(put, objects(space, encoding, batch), labels, at, room)
             failed = (codes != 0) & (codes != EXISTS)
             self._count(write_errors=failed.sum(), written_bytes=(codes == 0).sum() * room)
 
     def get(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> NDArray[np.bool_]:
         names, room = full_names(space, keys), space.room_as(encoding)
-        stamps = np.zeros(len(keys), np.uint64)  # of the pages that arrived whole
+        arrived = np.zeros(len(keys), bool)
         for pages, labels in self._batches(np.arange(len(keys))):
             batch, at = names[pages[0] : pages[-1] + 1], offsets[pages]
-            wanted = objects(batch, encoding)
+            wanted = objects(space, encoding, batch)
             codes = self._move(self._store.batch_get_into_multi_buffers, wanted, labels, at, room)
-            sums = checksums(self._arena, at, room, encoding, hashes(batch)[1], labels["stamp"])
+            sums = checksums(self._arena, at, room, encoding, hashes(batch)[1])
             whole = (codes > 0) & (sums == labels["checksum"])
             whole &= labels["space"] == np.void(digest(space))
-            stamps[pages[whole]] = labels["stamp"][whole]
+            arrived[pages] = whole
             if not whole.all():
                 self._failed(list(compress(wanted, ~whole)), codes[~whole], LABEL.itemsize + room)
-        return stamps > np.uint64(self._flushes.of(space.namespace))
+        return arrived
 
-    def flush(self, namespace: str | None, stamp: int) -> None:
-        self._flushes.add(namespace, stamp)
+    def flush(self, namespace: str | None) -> None:
+        """For every node: only so does it outlast this one's memory."""
+        _answered(self._store.remove_by_regex(f"^{prefix(namespace)}", True))
 
     def close(self) -> None:
         self._store.close()
@@ -167,11 +166,10 @@ class Cluster:
         found = np.full(len(names), ABSENT, np.int8)
         for encoding in (PACKED, RAW) if space.packed_bytes else (RAW,):
             if len(rest := np.flatnonzero(found == ABSENT)):
-                asked = objects(list(compress(names, found == ABSENT)), encoding)
+                asked = objects(space, encoding, list(compress(names, found == ABSENT)))
                 # Asking renews a lease, and the master evicts the oldest: so the head goes last.
                 codes = np.array(self._store.batch_is_exist(asked[::-1]))[::-1]
-                if codes.min() < 0:
-                    raise Unavailable(f"the master does not answer (its error {codes.min()})")
+                _answered(codes.min())
                 found[rest[codes == 1]] = encoding
         return found
 
@@ -194,22 +192,14 @@ class Cluster:
         offsets: Offsets,
         room: int,
     ) -> NDArray[np.int64]:
-        buffers = np.column_stack((_addresses(labels), offsets + self._arena.ctypes.data))
-        with _in_time():
-            return np.array(call(names, buffers.tolist(), [[LABEL.itemsize, room]] * len(names)))
-
-    def _flushed(self, names: list[str], labels: NDArray[np.void], stamp: int) -> NDArray[np.bool_]:
-        """Remove the objects that are no later than `stamp`, and say which those were."""
-        buffers, count = _addresses(labels)[:, None].tolist(), len(names)
-        self._store.batch_get_session_start(names)
-        with _in_time():
-            codes = self._store.batch_get_into_multi_buffer_ranges(
-                names, buffers, [[LABEL.itemsize]] * count, [[0]] * count
-            )
-        self._store.batch_get_session_end(names)
-        stale = (np.array(codes) > 0) & (labels["stamp"] <= np.uint64(stamp))
-        self._store.batch_remove(list(compress(names, stale)), True)
-        return stale
+        at = labels.ctypes.data + np.arange(len(labels)) * LABEL.itemsize
+        buffers = np.column_stack((at, offsets + self._arena.ctypes.data)).tolist()
+        clocks = time.time, time.monotonic  # Mooncake's limit is on the first, which may jump
+        began = [clock() for clock in clocks]
+        codes = np.array(call(names, buffers, [[LABEL.itemsize, room]] * len(names)))
+        if any(clock() - then > ABANDONED for clock, then in zip(clocks, began, strict=True)):
+            _give_up(f"a transfer took more than {ABANDONED:g} s")
+        return codes
 
     def _failed(self, names: list[str], codes: NDArray[np.int64], size: int) -> None:
         """Count what a get lost, and remove damaged objects so that they can be put again."""
@@ -231,17 +221,9 @@ class Cluster:
             self.counts.update({name: int(count) for name, count in counts.items()})
 
 
-def _addresses(labels: NDArray[np.void]) -> NDArray[np.int64]:
-    return labels.ctypes.data + np.arange(len(labels)) * LABEL.itemsize
-
-
-@contextmanager
-def _in_time() -> Iterator[None]:
-    clocks = time.time, time.monotonic  # Mooncake's limit is on the first, which may jump
-    began = [clock() for clock in clocks]
-    yield
-    if any(clock() - then > ABANDONED for clock, then in zip(clocks, began, strict=True)):
-        _give_up(f"a transfer took more than {ABANDONED:g} s")
+def _answered(code: int) -> None:
+    if code < 0:
+        raise Unavailable(f"the Mooncake master does not answer (its error {code})")
 
 
 def _give_up(cause: str) -> None:

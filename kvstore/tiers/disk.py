@@ -19,8 +19,19 @@ from numpy.typing import NDArray
 from ..directory import PathLike
 from ..keys import Keys
 from ..space import ALIGN, Space
-from .checks import Flushes, Words, checksums, full_names, hashes, tag
-from .disk_files import BLOCK, ENTRY, KEYS, PAGES, Entries, Folder, footprint, whole_blocks, write
+from .checks import Words, checksums, full_names, hashes, tag
+from .disk_files import (
+    BLOCK,
+    ENTRY,
+    KEYS,
+    PAGES,
+    Entries,
+    Flushes,
+    Folder,
+    footprint,
+    whole_blocks,
+    write,
+)
 from .disk_index import NOWHERE, Index, Spots, spots_of
 from .disk_io import CHUNK, Mover
 from .tier import ABSENT, Offsets
@@ -79,23 +90,21 @@ class Disk:
         spots = self._look_up(hashes(full_names(space, keys))[0])
         return np.where(spots == NOWHERE, ABSENT, spots & 1).astype(np.int8)
 
-    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets, stamp: int) -> None:
+    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> None:
         (names, salts), room = hashes(full_names(space, keys)), space.room_as(encoding)
         with self._writing:
-            if stamp <= self._flushes.of(space.namespace):
-                return
-            held = self._look_up(names)
+            held, epoch = self._look_up(names), self._flushes.epoch
             spared = set((held >> 32).tolist())  # a chain's tail never pushes out its head
             firsts = np.sort(np.unique(names, return_index=True)[1])
             new = firsts[held[firsts] == NOWHERE]
             step = max(min(CHUNK, self._segment_bytes) // room, 1)
             for pages in (new[i : i + step] for i in range(0, len(new), step)):
                 entries = np.zeros(len(pages), ENTRY)
-                entries["name"], entries["stamp"] = names[pages], stamp
+                entries["name"], entries["epoch"] = names[pages], epoch
                 entries["tag"] = tag(space.namespace)
                 entries["place"] = np.arange(len(pages)) * room + encoding
                 entries["checksum"] = checksums(
-                    self._arena, offsets[pages], room, encoding, salts[pages], stamp
+                    self._arena, offsets[pages], room, encoding, salts[pages], epoch
                 )
                 if not self._keep(entries, offsets[pages], room, spared):
                     break
@@ -113,8 +122,8 @@ class Disk:
             at = int(entries["place"][pages[0]]) // ALIGN * ALIGN
             with suppress(OSError), self._folder.open(PAGES.format(segment), direct=True) as fd:
                 pages = pages[: self._mover.read(fd, at, offsets[pages], room)]
-                stamps = entries["stamp"][pages]
-                sums = checksums(self._arena, offsets[pages], room, encoding, salts[pages], stamps)
+                epochs = entries["epoch"][pages]
+                sums = checksums(self._arena, offsets[pages], room, encoding, salts[pages], epochs)
                 whole[pages] = sums == entries["checksum"][pages]
 
         reads, step = [], max(CHUNK // room, 1)
@@ -137,14 +146,11 @@ class Disk:
                 wrong &= self._find(names) == spots  # not evicted while it was read
                 self._index.forget(names[wrong], spots[wrong])  # so it can be put again
                 self.counts["damaged_pages"] += int(wrong.sum())
-        return whole & (entries["stamp"] > np.uint64(self._flushes.of(space.namespace)))
+        return whole & (entries["epoch"] > np.uint64(self._flushes.of(space.namespace)))
 
-    def flush(self, namespace: str | None, stamp: int) -> None:
+    def flush(self, namespace: str | None) -> None:
         with self._writing:
-            if stamp <= self._flushes.of(namespace) and self._saved:
-                return
-            self._flushes.add(namespace, stamp)
-            self._saved = False
+            self._flushes, self._saved = self._flushes.after(namespace), False
             try:
                 self._save()
             except OSError:  # what cannot be marked as flushed must go
@@ -238,7 +244,7 @@ class Disk:
 
     def _limit(self) -> int:
         """The room for segments: the size, less the directory, the header and its draft."""
-        return self._size - 4 * BLOCK - 2 * 40 * len(self._flushes.namespaces)
+        return self._size - 4 * BLOCK - 2 * 40 * len(self._flushes.tags)
 
     def _oldest(self, spared: set[int]) -> int | None:
         others = self._segments.keys() - spared
@@ -280,16 +286,16 @@ class Disk:
 
     def _load(self) -> None:
         """Index the pages that no flush covers, and remove the segments that have none."""
-        flushed = np.array([*sorted(self._flushes.namespaces.items()), (2**32, 0)], np.uint64)
-        tags, stamps, everything = *flushed.T.copy(), np.uint64(self._flushes.everything)
+        flushed = np.array([*sorted(self._flushes.tags.items()), (2**32, 0)], np.uint64)
+        tags, epochs, everything = *flushed.T.copy(), np.uint64(self._flushes.everything)
         total, count = sum(each.entries for each in self._segments.values()), 0
         names, spots = np.empty(total, np.uint64), np.empty(total, np.int64)
 
         def live(number: int) -> tuple[Words, Spots]:
             entries = self._folder.entries(number, 0, self._segments[number].entries)
             at = tags.searchsorted(entries["tag"])
-            floors = np.where(tags[at] == entries["tag"], stamps[at], everything)
-            kept = np.flatnonzero(entries["stamp"] > floors)
+            floors = np.where(tags[at] == entries["tag"], epochs[at], everything)
+            kept = np.flatnonzero(entries["epoch"] > floors)
             return entries["name"][kept], spots_of(number, kept, entries["place"][kept])
 
         numbers = list(self._segments)

@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest
 from ..directory import Format, PathLike
 from ..errors import BadInput, Error
 from ..sizes import size_text
-from .checks import Flushes
+from .checks import tag
 
 FORMAT = 1
 BLOCK = 4096  # direct I/O moves whole blocks
@@ -32,9 +32,28 @@ SEGMENT = re.compile(r"kvstore\.disk\.([0-9]{10})\.(pages|keys)")
 
 # A page's offset is a multiple of 64, so `place` holds it and the encoding.
 ENTRY = np.dtype(
-    [("name", "<u8"), ("checksum", "<u8"), ("stamp", "<u8"), ("tag", "<u4"), ("place", "<u4")]
+    [("name", "<u8"), ("checksum", "<u8"), ("epoch", "<u8"), ("tag", "<u4"), ("place", "<u4")]
 )
 Entries = NDArray[np.void]
+
+
+class Flushes(msgspec.Struct):
+    """A flush ends an epoch. These are the last that ended: for all, and for each tag since."""
+
+    everything: int = 0
+    tags: dict[int, int] = {}
+
+    @property
+    def epoch(self) -> int:
+        return max(self.tags.values(), default=self.everything) + 1
+
+    def of(self, namespace: str) -> int:
+        return self.tags.get(tag(namespace), self.everything)
+
+    def after(self, namespace: str | None) -> "Flushes":
+        if namespace is None:
+            return Flushes(self.epoch)
+        return Flushes(self.everything, self.tags | {tag(namespace): self.epoch})
 
 
 class Header(Format, frozen=True):

@@ -2,16 +2,18 @@
 crashes reach the daemon, and is started again whenever it ends."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import IO, Any
 
 from . import messages as m
 
@@ -20,54 +22,96 @@ RESTART_S = 1.0
 
 
 class Link:
-    def __init__(self, name: str, pool: Path, options: dict[str, Any], flush: m.Flush) -> None:
-        self.name, self.flush = name, flush
+    """flushes: as in `Flush`. applied: the last of them that the tier has had, by its `place`."""
+
+    def __init__(
+        self,
+        name: str,
+        pool: Path,
+        options: dict[str, Any],
+        flushes: dict[str, int],
+        applied: dict[str, int],
+    ) -> None:
+        self.name, self.shared = name, "address" in options
+        self.place = f"{name} {options['address' if self.shared else 'folder']}"
+        self.flushes, self.applied = flushes, applied.get(self.place, 0)
         self.report: m.Report | None = None  # none while the process is not serving
         self.news: deque[m.Progress] = deque()
+        self.heard, self.tried = 0.0, False  # tried: its first process has served, or ended
         self.starts = self._queued = self._sent = 0
         self._command = [sys.executable, "-m", f"{__package__}.worker", str(pool.absolute()), name]
         self._command.append(json.dumps(options))
         self._orders: SimpleQueue[bytes] = SimpleQueue()
-        self._stopping = threading.Event()
+        self._stopping, self._said = threading.Event(), set[bytes]()
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
 
-    def send(self, order: m.Put | m.Fetch | m.Flush) -> bool:
-        """Never waits. A process that is yet to start is sent `flush` first."""
-        if isinstance(order, m.Flush):
-            self.flush = order
-        elif self._queued - self._sent > BACKLOG_BYTES:
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def send(self, order: m.Order) -> bool:
+        """Never waits."""
+        if isinstance(order, m.Put | m.Fetch) and self._queued - self._sent > BACKLOG_BYTES:
             return False
         self._orders.put(data := m.encode(order))
         self._queued += len(data)
         return True
 
+    def flush(self, flushes: dict[str, int]) -> None:
+        self.flushes = flushes
+        self.send(m.Flush(flushes, self.applied))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.send(m.Stop())
+
     def close(self) -> None:
         self._stopping.set()
         if process := self._process:
-            process.terminate()
-            self._thread.join(5)
             process.kill()
+            self._thread.join(1)
 
     def _supervise(self) -> None:
         while not self._stopping.wait(self.starts and RESTART_S):
             self.starts += 1
-            ours, theirs = Pipe()
-            with ours, suppress(OSError):
-                with theirs:
-                    home = Path(__file__).parents[2]  # where -m finds this same kvstore
-                    self._process = subprocess.Popen(self._command, stdin=theirs.fileno(), cwd=home)
-                feeder = threading.Thread(target=self._feed, args=[ours], daemon=True)
-                feeder.start()
-                self._listen(ours)
-                self._process.kill()
-                self._process.wait()
-                self._orders.put(b"")
-                feeder.join()
+            with suppress(OSError):
+                self._run(*Pipe())
+            self.tried = True
+
+    def _run(self, ours: Connection, theirs: Connection) -> None:
+        with ours, theirs:
+            self._process = process = subprocess.Popen(
+                self._command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,  # not ours, which a daemon that detaches lets go
+                stderr=subprocess.STDOUT,
+                cwd=Path(__file__).parents[2],  # where -m finds this same kvstore
+            )
+            theirs.close()
+            threading.Thread(target=self._relay, args=[process.stdout], daemon=True).start()
+            feeder = threading.Thread(target=self._feed, args=[ours], daemon=True)
+            feeder.start()
+            self._listen(ours)
+            process.kill()
+            process.wait()
+            self._orders.put(b"")
+            feeder.join()
+
+    def _relay(self, output: IO[bytes]) -> None:
+        """A start that keeps failing says so once."""
+        before, self._said = self._said, set()
+        with output:
+            for line in output:
+                if self.report or line not in before:
+                    with suppress(OSError):
+                        os.write(2, line)
+                if not self.report:
+                    self._said.add(line)
 
     def _feed(self, pipe: Connection) -> None:
-        data = m.encode(self.flush)
+        data = m.encode(m.Flush(self.flushes, self.applied))
         while data:
             with suppress(OSError):
                 pipe.send_bytes(data)
@@ -76,8 +120,9 @@ class Link:
     def _listen(self, pipe: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                if isinstance(news := m.decode_news(pipe.recv_bytes()), m.Report):
-                    self.report = news
+                news, self.heard = m.decode_news(pipe.recv_bytes()), time.monotonic()
+                if isinstance(news, m.Report):
+                    self.applied, self.report, self.tried = news.flushed, news, True
                 else:
                     self.news.append(news)
         self.report = None

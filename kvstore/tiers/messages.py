@@ -12,6 +12,7 @@ class Put(Struct, tag=True):
 
     space: Space
     keys: Keys
+    keep: bool  # else it only counts as a use of those that the tier has
 
 
 class Fetch(Struct, tag=True):
@@ -22,7 +23,12 @@ class Fetch(Struct, tag=True):
 
 
 class Flush(Struct, tag=True):
-    stamps: dict[str, int]  # the last flush of each namespace, and under "" of all
+    numbers: dict[str, int]  # of the last flush of each namespace, and under "" of all
+    applied: int  # the tier has had the flushes up to this one
+
+
+class Stop(Struct, tag=True):
+    """Finish the puts, and end."""
 
 
 class Progress(Struct, tag=True):
@@ -35,10 +41,11 @@ class Progress(Struct, tag=True):
 
 
 class Report(Struct, tag=True):
-    flushed: int  # the last stamp that it has applied
+    flushed: int  # the last flush that it has applied
     counts: dict[str, int]
 
 
+Order = Put | Fetch | Flush | Stop
 encode = msgspec.msgpack.encode
-decode_order = msgspec.msgpack.Decoder(Put | Fetch | Flush).decode
+decode_order = msgspec.msgpack.Decoder(Order).decode
 decode_news = msgspec.msgpack.Decoder(Progress | Report).decode

@@ -24,16 +24,16 @@ class Tier(Protocol):
     counts: Counter[str]  # "damaged_pages", and what else is worth a metric
 
     def find(self, space: Space, keys: Keys) -> NDArray[np.int8]:
-        """Each page's encoding, or `ABSENT`."""
+        """Each page's encoding, or `ABSENT`. It counts as a use, most of all of the first."""
 
-    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets, stamp: int) -> None:
-        """Keep pages that it lacks. They were still in the pool at `stamp`, a `time.time_ns()`."""
+    def put(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> None:
+        """Keep the pages that it lacks."""
 
     def get(self, space: Space, encoding: int, keys: Keys, offsets: Offsets) -> NDArray[np.bool_]:
         """Which pages arrived whole. It writes nowhere but in these pages' room."""
 
-    def flush(self, namespace: str | None, stamp: int) -> None:
-        """Never again give a page whose stamp is no later. It is repeated after each start."""
+    def flush(self, namespace: str | None) -> None:
+        """Drop a namespace's pages, or all, for good. No put runs meanwhile."""
 
     def close(self) -> None: ...
 

@@ -1,5 +1,6 @@
 """A tier's process. To the pool it is one more client, whose leases are a batch each way."""
 
+import ctypes
 import json
 import logging
 import os
@@ -10,8 +11,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from multiprocessing.connection import Connection
-from queue import Full, Queue, SimpleQueue
+from queue import Queue, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,8 @@ BATCH_BYTES, BATCH_SHARE, BATCH_PAGES = 128 * 2**20, 1 / 16, 8192  # the least o
 PUTS = 16384  # stores that may wait for the tier; later ones are dropped
 REPORT_S = 0.25
 TIMEOUT_S = 30.0
+STUCK_S = 5.0  # on one batch: no fetch starts until it ends
+SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Batch(NamedTuple):
@@ -46,24 +50,42 @@ class Worker:
     def __init__(self, tier: Tier, client: Client, pipe: Connection) -> None:
         self._tier, self._client, self._pipe = tier, client, pipe
         self._puts: Queue[m.Put] = Queue(PUTS)
-        self._orders: SimpleQueue[m.Fetch | m.Flush] = SimpleQueue()
+        self._orders: SimpleQueue[m.Fetch] = SimpleQueue()
         self._fetches: SimpleQueue[Iterator[bool]] = SimpleQueue()
-        self._sending, self._flushed, self._stamps = threading.Lock(), -1, dict[str, int]()
+        self._sending, self._putting = threading.Lock(), threading.Lock()
+        self._flushed, self._getting = 0, inf  # when the get that is under way began
         self._counts = Counter(errors=0, dropped_pages=0, put_bytes=0, fetched_bytes=0)
 
     def serve(self) -> None:
-        """Until the daemon is gone. Its first message is the flushes so far."""
-        self._flush(m.decode_order(self._pipe.recv_bytes()))
+        """Until the daemon is gone, or says so. Its first message is the flushes so far."""
+        self._obey(m.decode_order(self._pipe.recv_bytes()))
         for step in self._put_some, self._take_order, self._fetch_some, self._report_often:
             threading.Thread(target=_forever, args=[step], daemon=True).start()
-        while True:
-            if not isinstance(order := m.decode_order(self._pipe.recv_bytes()), m.Put):
+        while not isinstance(order := m.decode_order(self._pipe.recv_bytes()), m.Stop):
+            self._obey(order)
+        self._puts.join()
+        self._tier.close()
+
+    def _obey(self, order: m.Order) -> None:
+        match order:
+            case m.Flush():
+                self._flush(order)
+            case m.Fetch():
                 self._orders.put(order)
-                continue
-            try:
-                self._puts.put_nowait(order)
-            except Full:
+            case m.Put() if self._puts.full():
                 self._counts["dropped_pages"] += len(order.keys)
+            case m.Put():
+                self._puts.put(order)
+
+    def _flush(self, order: m.Flush) -> None:
+        """A failure here ends the process, so that no flushed page can come up."""
+        applied = max(self._flushed, order.applied)
+        with self._putting:  # a put may hold pages from before the flush
+            for namespace, number in order.numbers.items():
+                if number > applied:
+                    self._tier.flush(namespace or None)
+        self._flushed = max([applied, *order.numbers.values()])
+        self._report()
 
     def _tell(self, news: m.Progress | m.Report) -> None:
         with self._sending:
@@ -96,23 +118,24 @@ class Worker:
         """Stores that have queued up go down together."""
         waiting = [self._puts.get()]
         waiting += [self._puts.get() for _ in range(min(self._puts.qsize(), 256))]
-        for space in dict.fromkeys(put.space for put in waiting):
+        for space, keep in dict.fromkeys((put.space, put.keep) for put in waiting):
             with self._survived():
-                keys = Keys.join([put.keys for put in waiting if put.space == space]).distinct()
+                alike = [put.keys for put in waiting if (put.space, put.keep) == (space, keep)]
+                keys = Keys.join(alike).distinct()
                 keys, step = keys[self._tier.find(space, keys) < 0], self._batch_pages(space)
-                for start in range(0, len(keys), step):
-                    self._put(space, keys[start : start + step])
+                for start in range(0, len(keys) if keep else 0, step):
+                    with self._putting:
+                        self._put(space, keys[start : start + step])
         for _ in waiting:
             self._puts.task_done()
 
     def _put(self, space: Space, keys: Keys) -> None:
-        stamp = time.time_ns()
         places, lease = self._client.probe(space, keys, lease=True)
         try:
             offsets, encodings = decode(places)
             for encoding in np.unique(encodings[places >= 0]).tolist():
                 these = (places >= 0) & (encodings == encoding)
-                self._tier.put(space, encoding, keys[these], offsets[these], stamp)
+                self._tier.put(space, encoding, keys[these], offsets[these])
                 self._counts["put_bytes"] += int(these.sum()) * space.room_as(encoding)
         finally:
             if lease:
@@ -121,24 +144,16 @@ class Worker:
     # Up
 
     def _take_order(self) -> None:
-        if isinstance(order := self._orders.get(), m.Flush):
-            self._flush(order)
-            return
-        with self._survived():
-            return self._plan(order)
+        order = self._orders.get()
+        if time.monotonic() - self._getting < STUCK_S:
+            with self._survived():
+                return self._plan(order, self._flushed)
         self._tell(m.Progress(order.job, 0, 0, done=True))
-
-    def _flush(self, order: m.Flush) -> None:
-        """A failure here ends the process, so that no flushed page can come up."""
-        for namespace, stamp in order.stamps.items() - self._stamps.items():
-            self._tier.flush(namespace or None, stamp)
-        self._stamps, self._flushed = order.stamps, max(order.stamps.values(), default=0)
-        self._report()
 
     def _in_pool(self, rules: list[Rule], keys: Keys) -> list[NDArray[np.int64]]:
         return [self._client.probe(rule.space, keys.every(rule.span))[0] for rule in rules]
 
-    def _plan(self, order: m.Fetch) -> None:
+    def _plan(self, order: m.Fetch, flushed: int) -> None:
         rules = rules_of(order.spaces, order.windows)
         here, below = self._in_pool(rules, order.keys), []
         for rule, pages in zip(rules, here, strict=True):
@@ -155,7 +170,7 @@ class Worker:
                 for batch in self._batches(rule, order.keys, encodings, stop)
             ]
             batches.sort(key=lambda batch: batch.order)
-            self._fetches.put(self._fetch(order, rules, batches, start, self._flushed))
+            self._fetches.put(self._fetch(order, rules, batches, start, flushed))
 
     def _batches(
         self, rule: Rule, keys: Keys, encodings: NDArray[np.int8], length: int
@@ -197,12 +212,16 @@ class Worker:
         if not (room and room.lease):
             return bool(room and not room.missing)
         try:
-            keys = batch.keys[room.positions]
+            keys, self._getting = batch.keys[room.positions], time.monotonic()
             whole = self._tier.get(batch.space, batch.encoding, keys, room.offsets)
             self._counts["fetched_bytes"] += int(whole.sum()) * batch.space.room_as(batch.encoding)
-            stored = self._client.commit(write, room.lease, room.offsets[~whole])
-            return stored == write.stop - write.start
+            # With no range of its own, the commit does not send these pages down again.
+            self._client.commit(
+                Write(write.space, write.keys, 0, 0), room.lease, room.offsets[~whole]
+            )
+            return bool(whole.all()) and not room.missing
         finally:
+            self._getting = inf
             room.lease.release()
 
 
@@ -218,8 +237,8 @@ def _forever(step: Callable[[], None]) -> None:
     try:
         while True:
             step()
-    except OSError as error:
-        log.error("it ends, and will be started again: %s", error)
+    except ConnectionError:  # the daemon is gone
+        pass
     except BaseException:
         log.exception("it ends, and will be started again")
     os._exit(1)
@@ -227,7 +246,9 @@ def _forever(step: Callable[[], None]) -> None:
 
 def main(pool: str, name: str, options: str) -> None:
     logging.basicConfig(format=f"kvstore-server, {name} tier: %(message)s")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon ends it
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # the daemon ends it
+    ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # even if it is stuck
     try:
         client = Client(pool, TIMEOUT_S)
         arena = Arena.of(client.connection.directory, client.connection.header)

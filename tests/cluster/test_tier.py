@@ -58,13 +58,15 @@ def test_damaged_cut_and_foreign_objects_are_counted_misses(rigs):
     (one, two), keys = rigs, chain("a", 7)
     one.put(keys)
     one.put(keys, other := SPACE.renamed("other"))
-    names, foreign = (objects(full_names(each, Keys.pack(keys)), RAW) for each in (SPACE, other))
+    names, foreign = (
+        objects(each, RAW, full_names(each, Keys.pack(keys))) for each in (SPACE, other)
+    )
     store, buffer = join(ADDRESS, 0, "127.0.0.1", "tcp"), np.zeros(8192, np.uint8)
     store.register_buffer(buffer.ctypes.data, buffer.nbytes)
-    size = 32 + SPACE.room
+    size = 24 + SPACE.room
     for name, source, flipped, length in [
         (names[1], names[1], size - 1, size),
-        (names[2], names[2], 8, size),  # its stamp
+        (names[2], names[2], 8, size),  # its space
         (names[3], names[3], size, size - 64),
         (names[4], names[4], size, size + 64),
         (names[5], names[0], size, size),
@@ -80,21 +82,21 @@ def test_damaged_cut_and_foreign_objects_are_counted_misses(rigs):
     assert all(two.get(keys))
 
 
-def test_a_flush_holds_on_its_node_and_lets_new_copies_in(rigs):
+def test_a_flush_removes_only_its_pages(rigs):
     (one, two), keys, other = rigs, chain("a", 4), SPACE.renamed("other")
-    one.put(keys[:2], stamp=10)
-    one.put(keys[2:], stamp=11)
-    one.put(keys, other, PACKED, stamp=10)
-    two.tier.flush(SPACE.namespace, 10)
-    two.put(keys, stamp=9)
-    assert two.get(keys) == [False, False, True, True]
-    assert all(one.get(keys) + two.get(keys, other, PACKED))
-    two.put(keys, stamp=12)
-    assert all(two.get(keys)) and two.tier.counts["written_bytes"] == 2 * SPACE.room
-    two.tier.flush(None, 12)
+    one.put(keys)
+    one.put(keys, other, PACKED)
+    store = join(ADDRESS, 0, "127.0.0.1", "tcp")
+    assert not store.put_from("not kvstore/1/", one.arena.ctypes.data, 64)
+    assert all(one.get(keys))  # which leases them
+    two.tier.flush(SPACE.namespace)
+    assert two.find(keys) == [-1] * 4 and all(two.get(keys, other, PACKED))
+    two.put(keys)
+    assert all(one.get(keys))
+    two.tier.flush(None)
     assert not any(two.get(keys) + two.get(keys, other, PACKED))
-    two.put(keys, other, stamp=13)
-    assert all(two.get(keys, other))
+    assert store.is_exist("not kvstore/1/") == 1
+    store.close()
 
 
 def stored(rig, name):
@@ -160,7 +162,7 @@ def test_what_it_refuses():
     for options, cause in [
         (("master",), "HOST:PORT"),
         (("master:99999",), "HOST:PORT"),
-        ((ADDRESS, 1000), "at least 16 MiB"),
+        ((ADDRESS, 1000), "from 16 MiB"),
         ((ADDRESS, 0, "0.0.0.0"), "peers can reach"),
         ((ADDRESS, 0, None, "udp"), "tcp or rdma"),
     ]:
