@@ -1,7 +1,8 @@
 """Gather and scatter with bf16 pieces packed losslessly. docs/packing.md describes the format.
 
 A thread holds four units of a block, as tensors of [blocks, lanes, words]. It works on both values
-of a 32-bit word at once: `PAIR` repeats a 16-bit constant in both halves.
+of a 32-bit word at once: `PAIR` repeats a 16-bit constant in both halves. Every `tl.gather` is
+[blocks, lanes] on both sides: wider ones are slow, and Triton 3.6 cannot compile unequal ones.
 """
 
 from collections.abc import Callable
@@ -119,14 +120,11 @@ def _store(
     depth = tl.where(used, floor + 1 - exponent, 0)
     entries = tl.where(used, byte << 4 | depth & 31, 0)
 
-    # Triton's gathers cost the product of their widths, so the tail is put together narrow.
-    rows: tl.constexpr = size.shape[0]
-    index = tl.broadcast_to(tl.arange(0, 32)[None, :], (rows, 32))
-    pairs = tl.sum(tl.reshape(entries << lane % 2 * 16, (rows, 32, 2)), 2).to(tl.uint32)
-    words = tl.where(
-        index < 8, tl.gather(floors, index % 8 * 8, 1), tl.gather(pairs, index - 8 & 31, 1)
-    )
-    words = tl.reshape(tl.broadcast_to(words[:, None, :], (rows, 8, 32)), fourth.shape)
+    lanes = tl.broadcast_to(lane, left.shape)
+    pair = 2 * (lanes - 8) & LANES - 1
+    words = (tl.gather(entries, pair, 1) | tl.gather(entries, pair + 1, 1) << 16).to(tl.uint32)
+    words = tl.where(lane < 8, tl.gather(floors, lanes % 8 * 8, 1), words)  # a word a lane
+    words = tl.reshape(tl.broadcast_to(words[:, None, :], (size.shape[0], 4, LANES)), fourth.shape)
     tl.store(_units(tail), words, mask=(lane * 16 < _room(size))[:, :, None])
     return used & ((32 + 2 * lane >= _room(size)) | (depth > 31))
 
@@ -156,10 +154,10 @@ def _load(
         codes += (tl.load(_units(body + unit * plane), mask=(lane // 8 * SPAN < size)[:, :, None]),)
     fourth = codes[0] >> 11 & 0xF * PAIR | codes[1] >> 7 & 0xF0 * PAIR
     codes += (fourth | codes[2] >> 3 & 0x700 * PAIR | codes[2] << 1 & 0x8000 * PAIR,)
-    words = tl.sum(tl.reshape(words, (size.shape[0], 8, 32)), 1)  # the first 32 words
+    words = tl.sum(tl.reshape(words, (size.shape[0], 4, LANES)), 1)  # a word a lane
     lanes = tl.broadcast_to(lane, (size.shape[0], LANES))
     floors = tl.gather(words, lanes // 8, 1)
-    entry = tl.gather(words, 8 + lanes // 2 & 31, 1).to(tl.int32) >> lane % 2 * 16 & 0xFFFF
+    entry = tl.gather(words, 8 + lanes // 2, 1).to(tl.int32) >> lane % 2 * 16 & 0xFFFF
     for unit in tl.static_range(4):
         byte = _byte(lane, unit)
         at = _units(slot + _in_slot(piece, start + byte, DIMS))
