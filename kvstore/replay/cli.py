@@ -1,31 +1,39 @@
-"""The `traces` and `replay` commands."""
+"""The `traces`, `replay` and `profile` commands."""
 
 import json
 import signal
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import click
+import msgspec
+from msgspec.structs import replace
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn
 
 from .. import options
 from ..errors import Error
-from ..sizes import size, size_text
-from . import reading, synthetic, tables
-from .profile import SHIPPED, load_profile
-from .run import pool_pages, run
-from .scenario import Scenario
+from . import reading, results, settings, synthetic, tables
+from .fit import fitted
+from .ladder import climb
+from .modelled import Model
+from .pages import KV_BYTES, with_pages_of
+from .player import Advance
+from .profile import load_profile
+from .results import Result, Scenario
 from .traces import Trace, summarize
+from .workload import Workload
 
-HOUR, POOL_BYTES = 3600.0, 2**40
 PATHS = click.Path(exists=True, path_type=Path)
 
 
 def _progress() -> Progress:
-    console, columns = Console(stderr=True), (SpinnerColumn(), *Progress.get_default_columns())
+    console, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), label, *Progress.get_default_columns()[1:]
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
@@ -40,13 +48,6 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
-def _levels(text: str) -> list[int]:
-    levels = [int(level) if level.strip().isdecimal() else 0 for level in text.split(",")]
-    if not 1 <= min(levels) <= max(levels) <= 4096:
-        raise ValueError(f"{text!r} is not a list of numbers from 1 to 4096, such as 8,32")
-    return list(dict.fromkeys(levels))
-
-
 @click.command(cls=options.Command)
 @click.argument("paths", nargs=-1, required=True, type=PATHS)
 @options.json_option
@@ -59,81 +60,96 @@ def traces(paths: tuple[Path, ...], as_json: bool) -> None:
         Console().print(*tables.trace_tables(summary))
 
 
-@click.command(cls=options.Command, context_settings={"show_default": True})
+@click.command(cls=options.Command, params=[*settings.COMMON, *settings.MODELLED, *settings.LIVE])
 @click.argument("paths", nargs=-1, type=PATHS)
-@click.option(
-    "--concurrency", type=_levels, default="16", metavar="N[,N...]", help="Live sessions."
-)
-@click.option("--duration", type=float, metavar="SECONDS", help="The window.  [default: 3600]")
-@click.option("--whole", is_flag=True, help="Play each session once, with no warm-up or window.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="Decides every random choice.")
-@click.option("--profile", default="dsa", help=f"Costs: {', '.join(SHIPPED)} or a TOML file.")
-@click.option("--hbm-tokens", type=click.IntRange(0), help="HBM for KV.  [default: the profile's]")
-@click.option("--hbm-size", type=size, help="The same in bytes, on each GPU.")
-@click.option("--pool-tokens", type=click.IntRange(1), help="The pool's size.")
-@click.option("--pool-size", type=size, help="The same in bytes.  [default: 1TiB]")
 @options.json_option
-def replay(paths: tuple[Path, ...], whole: bool, seed: int, as_json: bool, **given: Any) -> None:
-    """Replay traces on a modelled engine, without the pool and with it.
+def replay(paths: tuple[Path, ...], as_json: bool, out: Path | None, **given: Any) -> None:
+    """Replay traces on a modelled engine, without the pool and with it, or on a live server.
 
-    With no PATHS, it generates a workload in the shape of agent traffic.
+    With no PATHS, it generates a workload in the shape of agent traffic. The options from --profile
+    to --restart-for are the modelled engine's, and those from --url on are a live server's.
     """
-    for pair in ("hbm_tokens", "hbm_size"), ("pool_tokens", "pool_size"):
-        if None not in map(given.get, pair):
-            raise click.UsageError(f"give --{' or --'.join(pair).replace('_', '-')}, not both")
-    if given["duration"] is not None and (whole or not 0 < given["duration"] <= 24 * 7 * HOUR):
-        raise click.UsageError("--duration must be above 0, at most a week, and without --whole")
-    duration, profile = None if whole else given["duration"] or HOUR, load_profile(given["profile"])
-
-    def tokens(tier: str, bytes_each: int, default: int) -> int:
-        count, size = given[f"{tier}_tokens"], given[f"{tier}_size"]
-        return int(count if count is not None else default if size is None else size // bytes_each)
-
-    each = profile.pool_bytes_per_token
-    hbm_tokens = tokens("hbm", profile.rank_bytes_per_token, profile.hbm_tokens)
-    pool_tokens = tokens("pool", each, POOL_BYTES // each)
+    scenario = settings.scenario(given)
+    if out:  # an hour later is too late to learn that it cannot be written
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
     if not paths:
-        click.echo(
-            f"No traces given: generating a synthetic agent workload, seed {seed}.", err=True
-        )
-    workload = list(_read(paths)) if paths else synthetic.generate(seed)
+        note = f"No traces given: generating a synthetic agent workload, seed {scenario.seed}."
+        click.echo(note, err=True)
+    with tempfile.TemporaryFile() as spool, ExitStack() as handlers:
+        for number in signal.SIGTERM, signal.SIGHUP:  # as Ctrl-C: keep the results, remove the pool
+            if signal.getsignal(number) != signal.SIG_IGN:
+                handlers.callback(signal.signal, number, signal.signal(number, _interrupt))
+        found = _read(paths) if paths else synthetic.generate(scenario.seed)
+        workload = Workload(found, spool, scenario.max_context, scenario.scale)
+        scenario.workload = "traces" if paths else "generated"
+        scenario.traces, scenario.traces_digest = len(workload.entries), workload.digest
+        result = _climb(workload, scenario, given)
+    try:
+        if out and (result.runs or not (out / results.FILE).exists()):
+            from .. import report
 
-    for number in signal.SIGTERM, signal.SIGHUP:  # unwind as on Ctrl-C, so that the pool goes too
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
-    runs = []
-    with _progress() as progress:
-        for concurrency in given["concurrency"]:
-            scenario = Scenario(concurrency, duration, seed)
-            for pages in None, pool_pages(workload, scenario, profile, pool_tokens):
-                label = f"concurrency {concurrency}, {'pool' if pages else 'no pool'}"
-                task = progress.add_task(label, total=1)
-
-                def advance(done: float, task: Any = task) -> None:
-                    progress.update(task, completed=done)
-
-                runs.append(run(workload, scenario, profile, hbm_tokens, pages, advance))
-                advance(1)
-    if as_json:
-        result = {
-            "workload": "traces" if paths else "generated",
-            "traces": len(workload),
-            "profile": profile.name,
-            "hbm_tokens": hbm_tokens,
-            "pool_tokens": pool_tokens,
-            "duration_s": duration,
-            "seed": seed,
-            "runs": runs,
-        }
-        click.echo(json.dumps({"format": 1, **result}))
-    else:
-        click.echo(
-            f"{'Traces' if paths else 'Generated sessions'}: {len(workload)}, "
-            f"{f'a window of {duration:,g} s' if duration else 'each played whole'}\n"
-            f"Modelled engine: {profile.name}\n"
-            f"HBM holds {hbm_tokens:,} tokens, "
-            f"the pool {pool_tokens:,} ({size_text(pool_tokens * each)})"
-        )
-        Console().print(*tables.replay_tables(runs))
-    if wrong := sum(entry["pages_wrong"] for entry in runs):
+            results.save(result, out)
+            report.write(result, out)
+            click.echo(f"Saved the results and the report in {out}", err=True)
+    finally:
+        _show(result, as_json)
+    everything = *result.runs, *result.curve, *result.features
+    if wrong := sum(run.pages_wrong or 0 for run in everything):
         raise Error(f"{wrong:,} loaded pages had the wrong bytes")
+    if result.stopped or all(any(r.failures.values()) and not r.success_rate for r in result.runs):
+        raise Error(result.stopped or result.runs[0].problems[0])
+
+
+def _climb(workload: Workload, scenario: Scenario, given: settings.Given) -> Result:
+    with _progress() as progress:
+        task = progress.add_task("starting", total=1)
+
+        def track(label: str) -> Advance:
+            progress.reset(task, description=label)
+            return lambda done: progress.update(task, completed=done)
+
+        if scenario.modelled:
+            model = Model(workload, scenario.modelled)
+            setups = model.setups(given["host_cache"])
+            features = model.features() if given["features"] else []
+            return climb(workload, scenario, model.run, setups, features, track)
+        from .live import Server  # aiohttp is slow to import
+
+        server = Server(scenario, settings.api_key(given), given["pool"], given["marker"])
+        return climb(workload, scenario, server.run, [given["label"]], [], track)
+
+
+def _show(result: Result, as_json: bool) -> None:
+    if as_json:
+        runs = [replace(run, records=[]) for run in result.runs]
+        validation = [replace(run, records=[]) for run in result.validation]
+        click.echo(msgspec.json.encode(replace(result, runs=runs, validation=validation)))
+    elif result.runs:
+        console = Console(markup=False, emoji=False, highlight=False)
+        console.print(*tables.heading(result.scenario), sep="\n")
+        console.print(*tables.replay_tables(result), "", *result.answer, sep="\n")
+
+
+@click.command(cls=options.Command)
+@click.argument("base", default="gqa")
+@click.option("--config", type=PATHS, help="Take page sizes from this Hugging Face config.json.")
+@click.option("--kv-dtype", type=click.Choice(KV_BYTES), help="[default: the config's dtype]")
+@click.option("--fit", type=PATHS, help="Take times from this live result, saved by replay --out.")
+def profile(base: str, config: Path | None, kv_dtype: str | None, fit: Path | None) -> None:
+    """Print a cost profile for `replay --profile`.
+
+    What the options do not change comes from BASE: dsa, gqa (the default) or a TOML file.
+    """
+    import tomli_w
+
+    if kv_dtype and not config:
+        raise click.UsageError("--kv-dtype needs --config")
+    made = load_profile(base)
+    if config:
+        made = with_pages_of(config, kv_dtype, made)
+    if fit:
+        made = fitted(results.load(fit), made)
+    elif config:
+        click.echo("Only page sizes changed: edit the weights and costs, or add --fit.", err=True)
+    click.echo(tomli_w.dumps(msgspec.to_builtins(made)), nl=False)

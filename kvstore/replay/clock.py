@@ -1,8 +1,11 @@
-"""An asyncio loop on virtual time: where it would sleep, its clock jumps."""
+"""Running on the wall clock, or on virtual time, which jumps where the loop would sleep."""
 
 import asyncio
 import selectors
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class _Jumps(selectors.SelectSelector):
@@ -23,3 +26,21 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._jumps.now
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def complete(
+    work: Coroutine[Any, Any, T], loop: Callable[[], asyncio.AbstractEventLoop] | None = None
+) -> T:
+    """Run it on a new loop. If tasks fail, the first error is raised as it is."""
+    try:
+        with asyncio.Runner(loop_factory=loop) as runner:
+            return runner.run(work)
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+    raise error

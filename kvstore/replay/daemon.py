@@ -16,13 +16,16 @@ from ..server.cli import main
 
 
 @contextmanager
-def daemon(pool: str, size: int, max_pages: int | None) -> Iterator["subprocess.Popen[str]"]:
-    """Runs kvstore-server, and kills it at the end."""
-    command = [sys.executable, "-m", __name__, "--pool", pool, "--size", str(size)]
+def daemon(
+    pool: str, size: int, max_pages: int | None, *options: str
+) -> Iterator["subprocess.Popen[str]"]:
+    """Runs kvstore-server, out of Ctrl-C's reach, and kills it at the end."""
+    command = [sys.executable, "-m", __name__, "--pool", pool, "--size", str(size), *options]
     command += ["--max-pages", str(max_pages)] if max_pages else []
     pipe, home = subprocess.PIPE, Path(__file__).parents[2]  # where -m finds this same kvstore
+    env = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
     with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, cwd=home
+        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, cwd=home, env=env, process_group=0
     ) as process:
         try:
             assert process.stdout and process.stderr
@@ -35,10 +38,10 @@ def daemon(pool: str, size: int, max_pages: int | None) -> Iterator["subprocess.
 
 
 @contextmanager
-def temporary_pool(size: int, max_pages: int | None = None) -> Iterator[str]:
+def temporary_pool(size: int, max_pages: int | None = None, *options: str) -> Iterator[str]:
     """The path of a served pool, which is removed at the end."""
     folder = tempfile.TemporaryDirectory(prefix="kvstore-run-", dir=Path(DEFAULT_POOL).parent)
-    with folder as pool, daemon(pool, size, max_pages):
+    with folder as pool, daemon(pool, size, max_pages, *options):
         yield pool
 
 

@@ -22,6 +22,7 @@ SOURCES = {
 }
 FAILURES = "timeout", "refused", "context_overflow", "server_error", "wrong_data"
 
+Stage = Literal["primer", "warmup", "measured"]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
@@ -45,9 +46,10 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     agent: Count  # 0 is the main agent
     request: Count  # its place in the trace
     parent: Count | None  # the request whose reply it follows
-    stage: Literal["primer", "warmup", "measured"]
+    stage: Stage
     sent_s: Amount  # since the run began
     input_tokens: Count
+    reusable_tokens: Count = 0  # what an endless cache would hit
     output_tokens: Count = 0
     tokens_from: dict[str, Count] = {}  # by SOURCES; empty if it failed
     ttft_s: Amount | None = None
@@ -60,12 +62,19 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     failure: str | None = None  # one of FAILURES
     error: str | None = None
 
+    def ended(self, e2e_s: float, output_tokens: int) -> None:
+        """Call it once `ttft_s` is set."""
+        self.e2e_s, self.output_tokens = e2e_s, output_tokens
+        self.decode_s = e2e_s - (self.ttft_s or 0)
+        if output_tokens > 1 and self.decode_s:
+            self.itl_s = self.decode_s / (output_tokens - 1)
+
 
 class Run(Struct, kw_only=True):
     """One setup at one concurrency. Figures are of the requests that were sent in the window, and
     tokens and times are of those that succeeded."""
 
-    setup: str  # "no-pool", "pool", "host-cache", or the user's label for a live server
+    setup: str  # "no-pool", "host-cache", "pool", "pool+tiers", or a live server's label
     concurrency: Count
     timing: Literal["modelled", "measured"]
     pool_tokens: Count | None = None  # the DRAM that a modelled setup had, as the pool would use it
@@ -76,6 +85,7 @@ class Run(Struct, kw_only=True):
     success_rate: Amount | None = None
     sessions: Amount = 0  # completed: each request counts as its share of its session
     input_tokens: Count = 0
+    reusable_tokens: Count = 0  # what an endless cache would hit
     output_tokens: Count = 0
     # By SOURCES. hbm, dram and recompute are always there; those not None sum to input_tokens.
     tokens_from: dict[str, Count | None] = {}
@@ -83,6 +93,8 @@ class Run(Struct, kw_only=True):
     itl_s: Spread = msgspec.field(default_factory=Spread)
     e2e_s: Spread = msgspec.field(default_factory=Spread)
     interactivity: Amount | None = None  # tokens/s for one user: 1 / p90 ITL
+    output_tokens_per_s: Amount | None = None  # rates count what was delivered within the window
+    total_tokens_per_s: Amount | None = None
     output_tokens_per_gpu_s: Amount | None = None
     total_tokens_per_gpu_s: Amount | None = None
     cost_per_million_tokens: Amount | None = None
@@ -91,7 +103,7 @@ class Run(Struct, kw_only=True):
     link_bytes: Count | None = None  # loaded into all GPUs
     gpu_busy: Amount | None = None
     client_lag_s: Spread | None = None  # live only: how late the replayer's own timers ran
-    daemon_tokens: Count | None = None  # live only: what the daemon says that it served
+    daemon_tokens: Count | None = None  # live only: loaded, by the daemon's count
     pages_verified: Count | None = None  # modelled only, warm-up included
     pages_wrong: Count | None = None
     limit: str | None = None  # the resource that runs out first, in words
@@ -127,6 +139,7 @@ class Rates(Struct, kw_only=True):
 
 class Modelled(Struct, kw_only=True):
     profile: dict[str, str | int | float]  # the whole TOML file
+    nodes: Count = 1  # each has `dp` ranks, a pool and maybe a disk
     tp: Count = 1
     dp: Count = 1
     routing: str = "affinity"
@@ -134,13 +147,18 @@ class Modelled(Struct, kw_only=True):
     pool_tokens: list[Count] = []  # `runs` has the largest
     restart_at_s: Amount | None = None  # in the window
     restart_s: Amount = 0
-    eviction: str | None = None
+    eviction: str = "density"
+    hints: bool = True  # the pool hears how each request ended
+    disk_tokens: Count = 0
+    cluster_tokens: Count = 0
 
 
 class Live(Struct, kw_only=True):
     url: str  # with no credentials
     model: str
     timeout_s: Amount = 0
+    vocabulary: Count = 0
+    hbm_tokens: Count | None = None  # of each DP rank, as its metrics give it
 
 
 class Scenario(Struct, kw_only=True):
@@ -159,6 +177,7 @@ class Scenario(Struct, kw_only=True):
     scale: Amount = 1
     gpus: Count | None = None
     node_gpus: Count | None = None
+    dram_share_bytes: Count | None = None  # of the node's DRAM, by the GPUs used
     targets: Targets = msgspec.field(default_factory=Targets)
     rates: Rates = msgspec.field(default_factory=Rates)
     modelled: Modelled | None = None
@@ -174,6 +193,7 @@ class Result(Struct, kw_only=True):
     runs: list[Run]  # one for each concurrency and setup
     validation: list[Run] = []  # the short rung at concurrency 1
     curve: list[Run] = []  # the pool at each concurrency and size, if several sizes were given
+    smallest_pool_bytes: dict[int, Count | None] = {}  # by concurrency: the least that will do
     features: list[Run] = []  # the pool with one feature off, which `setup` names
 
 

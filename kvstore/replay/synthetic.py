@@ -1,5 +1,7 @@
 """A seeded workload in the shape of coding agents' traffic, for when there are no traces."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from .traces import Request, Trace
@@ -9,9 +11,9 @@ MAX_CONTEXT = 600_000  # past this, an agent compacts its context
 SHARED_BLOCKS = 12_000 // BLOCK  # tools and system prompt, which subagents share
 
 
-def generate(seed: int) -> list[Trace]:
+def generate(seed: int) -> Iterator[Trace]:
     random = np.random.default_rng(seed)
-    return [_Session(random).trace(f"generated-{i}") for i in range(SESSIONS)]
+    return (_Session(random).trace(f"generated-{i}") for i in range(SESSIONS))
 
 
 class _Session:
@@ -67,6 +69,8 @@ class _Session:
         start = 0.0
         if previous:
             for_user = agent == 0 and self._random.random() < 0.12  # else it waits for a tool
+            if previous.agent == agent:
+                previous.stop = "end_turn" if for_user else "tool_use"
             pause = self._around(210, 1.0) if for_user else self._around(9, 0.8)
             start = max(r.start + r.duration for r in (previous, *joins)) + pause
         blocks = np.concatenate([head, new])

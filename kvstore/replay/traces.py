@@ -26,7 +26,7 @@ class Request:
         return max(0.0, self.start - before.start - before.duration) if before else 0.0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Trace:
     """One agent session or, if `timed`, a server's arrivals. Each request is listed after those
     that it waits for."""
