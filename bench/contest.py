@@ -4,10 +4,12 @@ import faulthandler
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -46,6 +48,7 @@ ENTRIES = {
     "pegaflow-blocks": Entry("bench.peers.pegaflow:PegaFlowBlocks", ("cuda",), "pegaflow"),
 }
 PATIENCE_S = 120  # for a contender to start, and for each case
+FAULT = re.compile(r"^(?:[\w.]*(?:Error|Exception)|Timeout|Fatal).*", re.MULTILINE)
 QUIET = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING"}
 # Or glibc unmaps LMCache's temporary tensors, and page faults halve its rate on a CPU.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -173,7 +176,7 @@ class Contest:
                 log.seek(0)
                 tail = log.read()[-6000:].decode(errors="replace").strip()
                 click.echo(tail, err=True)
-                cause = tail.rpartition("\n")[2][:200]
+                cause = [f"exit status {worker.returncode}", *re.findall(FAULT, tail)][-1][:200]
                 self._notes.append(Row(f"{name}: failed", cause, math.nan))
 
 
@@ -201,6 +204,8 @@ def rate_rows(
 def _outcomes(
     name: str, measure: Measure, device: str, capacity: int, cases: list[Case]
 ) -> Iterator[Figures | str]:
+    """A case that another contender fails does not cost the later ones."""
+    failures = []
     contender = resolve_name(ENTRIES[name].contender)(device, capacity, cases)
     with contender.serve():
         for case in cases:
@@ -208,6 +213,13 @@ def _outcomes(
                 yield measure(contender, case)
             except Unsupported as reason:
                 yield f"skipped: {reason}"
+            except Exception as error:
+                if name == OURS:
+                    raise
+                failures.append("".join(traceback.format_exception(error)))
+                yield f"failed: {error!r}"
+    if failures:
+        sys.exit(failures[0])
 
 
 def _work() -> None:

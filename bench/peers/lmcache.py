@@ -56,6 +56,8 @@ class LMCache(Contender):
     def allocate(self, group: Group, slots: int) -> list[torch.Tensor]:
         if self.case.tokens % CHUNK or any(piece % 16 for piece in group.pieces):
             raise Unsupported(f"it takes whole chunks of {CHUNK} tokens, in aligned pieces")
+        if OLD and self.device == "cpu" and len({*group.pieces}) > 1:
+            raise Unsupported("on a CPU, this release takes pieces of one size")
         return [tensor[1:] for tensor in super().allocate(group, slots + 1)]  # 0 is "no block"
 
     def attach(self, stack: ExitStack) -> None:

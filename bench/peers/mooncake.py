@@ -1,7 +1,8 @@
 """Mooncake Store, with an object for each page of a group, and no RDMA.
 
 On a CPU its memory is in a `mooncake_client` process, which copies from and to buffers that it
-shares with the engine. It cannot share a GPU's, so there its memory is in the engine.
+shares with the engine. It cannot share a GPU's, so there its memory is in the engine. Lookups
+go straight to its master.
 """
 
 import ctypes
@@ -30,6 +31,13 @@ def _ok(status: int) -> None:
         raise RuntimeError(f"Mooncake returned {status}")
 
 
+def _client(segment: int, stack: ExitStack) -> MooncakeDistributedStore:
+    store = MooncakeDistributedStore()
+    _ok(store.setup(HOST, "P2PHANDSHAKE", segment, SCRATCH, "tcp", "", f"{HOST}:{MASTER}"))
+    stack.callback(store.close)
+    return store
+
+
 class Mooncake(Contender):
     @contextmanager
     def serve(self) -> Iterator[None]:
@@ -44,9 +52,7 @@ class Mooncake(Contender):
             if self.device == "cpu":
                 stack.enter_context(server(CLIENT, programs / "mooncake_client", *client))
             else:
-                self._store = store = MooncakeDistributedStore()
-                _ok(store.setup(HOST, "P2PHANDSHAKE", size, SCRATCH, "tcp", "", f"{HOST}:{MASTER}"))
-                stack.callback(store.close)
+                self._store = self._direct = _client(size, stack)
             yield
 
     def allocate(self, group: Group, slots: int) -> list[torch.Tensor]:
@@ -65,7 +71,7 @@ class Mooncake(Contender):
         if self.device == "cpu":
             for tensors in self.buffers.groups:
                 stack.callback(MooncakeHostMemAllocator().free, tensors[0].data_ptr())
-            self._store = MooncakeDistributedStore()
+            self._store, self._direct = MooncakeDistributedStore(), _client(0, stack)
             _ok(self._store.setup_dummy(0, SCRATCH, f"{HOST}:{CLIENT}"))
             stack.callback(self._store.close)
         for group, tensors in zip(self.shape.groups, self.buffers.groups, strict=True):
@@ -93,7 +99,7 @@ class Mooncake(Contender):
     @contextmanager
     def match(self, keys: Keys) -> Iterator[Any]:
         """This call grants a lease, which ends on a timer."""
-        found = [self._store.batch_is_exist(names) for names in keys]
+        found = [self._direct.batch_is_exist(names) for names in keys]
         yield keys if all(each.count(1) == len(each) for each in found) else None
 
     def load(self, hit: Keys, slots: Slots) -> Loading:
