@@ -264,6 +264,15 @@ def test_agents_with_the_same_prompts_at_once_are_separate_sessions(tape):
     assert [trace.ideal_hit_tokens() for trace in traces(tape.folder)] == [192 + 256] * 3
 
 
+def test_a_fork_beside_its_conversation_keeps_their_reuse(tape):
+    history = [user(words(0, 640)), assistant("ok")]
+    tape.chat(history[:1], at=0)
+    tape.chat([*history, user("a")], at=2)
+    tape.chat([*history, user("b")], at=2.5)
+    assert [entry["type"] for entry in tape.calls()] == ["n", "n", "subagent"]
+    assert traces(tape.folder)[0].ideal_hit_tokens() == 2 * 640
+
+
 def test_a_named_session_with_side_calls_compaction_and_a_background_agent(tape):
     named = {"x-claude-code-session-id": SECRET}
     agent = {**named, "x-claude-code-agent-id": SECRET}

@@ -105,6 +105,10 @@ class Sessions:
 
         guess = -(-reply.output_bytes // BYTES_PER_TOKEN)
         t = round(start - session.origin, 3)
+
+        def after(time: float) -> float:
+            return round(round(time - session.origin, 3) - t, 3)
+
         call = Call(
             t=t,
             type="s" if streamed else "n",
@@ -113,8 +117,8 @@ class Sessions:
             output_tokens=guess if reply.output_tokens is None else reply.output_tokens,
             hash_ids=named.ids.tolist(),
             stop=reply.stop,
-            api_time=round(round(end - session.origin, 3) - t, 3),
-            ttft=None if reply.first_token is None else round(reply.first_token - start, 3),
+            api_time=after(end),
+            ttft=None if reply.first_token is None else after(reply.first_token),
             cached_tokens=reply.cached_tokens,
             estimated=None in counts[:2],
         )
@@ -142,8 +146,14 @@ class Sessions:
         if fits:
             return max(fits, key=lambda entry: entry[0])[1:]
         parent = next((s for s in sessions if not prompt.texts.isdisjoint(s.tasks)), None)
-        session = parent or (sessions[0] if prompt.session and sessions else None)
-        session = session or Session(prompt.session, start, Journal(self._folder))
+        if not prompt.session:  # it may still be a fork of a conversation that is busy
+            sessions = [
+                session
+                for session in sessions
+                if talk.answered and any(t.opening == talk.opening for t in session.threads)
+            ]
+        new = Session(prompt.session, start, Journal(self._folder))
+        session = parent or next(iter(sessions), new)
         thread = Thread(len(session.threads), prompt.agent, bool(parent or prompt.agent))
         session.threads.append(thread)
         return session, thread
