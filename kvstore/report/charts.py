@@ -32,7 +32,7 @@ def frontier(runs: Comparison) -> Figure | None:
         known = [r for r in series.runs if r.interactivity and runs.throughput(r) is not None]
         points = _points(known, series.name, colour)
         points |= {"x": [r.interactivity for r in known], "y": list(map(runs.throughput, known))}
-        points |= {"text": [r.concurrency for r in known], "textposition": "top right"}
+        points |= {"text": _labels(known, points), "textposition": "top right"}
         points |= {"mode": "lines+markers+text", "textfont": {"color": colour}}
         points["line"] |= {"dash": "dot", "width": 1}
         line: Figure = {"mode": "lines", "line": {"color": colour, "width": 3}, "hoverinfo": "skip"}
@@ -65,7 +65,7 @@ def cache_sources(runs: Comparison) -> Figure | None:
         bars |= {"text": [f"{part:.0%}" if part and part >= 0.06 else "" for part in shares]}
         bars |= {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0}
         data.append({**bars, "marker": marker, "hoverinfo": "x+name", "width": 0.86})
-    ticks = [f"{_text(name)} <b>{run.concurrency}</b>" for run, name in rows]
+    ticks = [f"{_text(name)} <b>{run.concurrency}</b> " for run, name in rows]
     layout: Figure = {
         "barmode": "stack",
         "height": max(360, 110 + 20 * len(rows)),
@@ -119,6 +119,16 @@ def dram(runs: Comparison) -> Figure | None:
         "shapes": _targets(runs, "ttft_p90_s", "y"),
     }
     return _figure(data, layout)
+
+
+def _labels(runs: list[Run], points: Figure) -> list[str]:
+    """Saturated levels fall on one spot, and share a label."""
+    places = np.transpose([points["x"], points["y"]])
+    labels: list[list[str]] = [[] for _ in runs]
+    for run, place in zip(runs, places, strict=True):
+        near = (abs(places - place) <= places.max(axis=0) * [0.04, 0.15]).all(axis=1)
+        labels[near.argmax()].append(str(run.concurrency))
+    return [", ".join(label) for label in labels]
 
 
 def _quantiles(run: Run) -> list[float]:

@@ -22,6 +22,14 @@ class Series:
     runs: list[Run]
     frontier: list[tuple[float, float]] = field(default_factory=list)  # by rising interactivity
 
+    @property
+    def floor(self) -> float:
+        """Below this interactivity it might serve more: its ladder ended on the frontier."""
+        last = self.runs[-1]
+        return (
+            self.frontier[0][0] if last.valid and last.interactivity == self.frontier[0][0] else 0
+        )
+
     def at(self, interactivity: float) -> float | None:
         """The best throughput with that interactivity or more. Nothing is extrapolated."""
         if not self.frontier or interactivity > self.frontier[-1][0]:
@@ -71,14 +79,15 @@ class Comparison:
             yield first.get(series.runs[0].setup, self.series[0]), series
 
     def gains(self) -> Iterator[dict[str, Any]]:
-        """At the interactivity target if both reach it, or else where both are busiest."""
+        """At the interactivity target if both reach it, or else the lowest that both tried."""
         for before, after in self.pairs():
             at = None
             if before.frontier and after.frontier:
                 reach = min(before.frontier[-1][0], after.frontier[-1][0])
                 at = before.result.scenario.targets.interactivity
                 if not at or at > reach:
-                    at = min(reach, max(before.frontier[0][0], after.frontier[0][0]))
+                    lowest = min(before.frontier[0][0], after.frontier[0][0])
+                    at = min(reach, max(lowest, before.floor, after.floor))
             old, new = (None if at is None else series.at(at) for series in (before, after))
             yield {
                 "before": before.name,
