@@ -26,16 +26,15 @@ def measure(rounds: int, contender: Contender, case: Case) -> Figures:
         baseline, began = bare(), time.perf_counter()
         with contender.hit(keys):
             took = time.perf_counter() - began
-        time.sleep(max(took, 0.001))  # the release is the server's work too: let it end
-        bare()  # and wake up again
-        return {"bare": baseline, "lookup": took}
+        with contender.match(unknown):  # waits for the release, which is the server's work too
+            return {"bare": baseline, "lookup": took}
 
     with (
         contender.attached(case) as buffers,
         echo.server() as address,
         echo.client(address, case.pages) as bare,
     ):
-        keys, source = contender.session()
+        (keys, source), unknown = contender.session(), contender.keys(1)
         prompts = [keys] + [contender.keys(case.pages) for _ in range(min(rounds, PROMPTS - 1))]
         for keys in prompts[1:]:
             contender.grow(keys, source)
