@@ -1,6 +1,7 @@
 """An engine's KV buffers with known contents, and the plain copy that is the baseline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import gcd
 
 import numpy as np
@@ -19,6 +20,17 @@ def finish(device: str) -> None:
     event = torch.get_device_module(device).Event()
     event.record()
     event.synchronize()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """torch's threads spin for milliseconds after their work, and would slow what is timed next."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Buffers:
@@ -52,6 +64,7 @@ class Buffers:
             for g in self.case.shape.groups
         ]
 
+    @_one_thread()
     def fill(self) -> None:
         """Other contents than last time, which `check` expects from now on."""
         self._shift = (self._shift + 1) % 64
@@ -59,11 +72,13 @@ class Buffers:
             tensor.copy_(self._contents(i))
         finish(self.device)
 
+    @_one_thread()
     def wipe(self) -> None:
         for _, tensor in self._tensors:
             tensor.zero_()
         finish(self.device)
 
+    @_one_thread()
     def check(self, source: Slots, target: Slots) -> None:
         """Slots `target` hold every byte that `fill` put in slots `source`."""
         sent, got = ([torch.from_numpy(s).to(self.device) for s in x] for x in (source, target))

@@ -29,7 +29,8 @@ class Kvstore(Contender):
         smallest = min(sum(g.pieces) for case in self.cases for g in case.shape.groups)
         with ExitStack() as stack:
             pages = self.capacity // max(smallest, 64) + 1
-            self._pool = stack.enter_context(temporary_pool(self.capacity, pages))
+            policy = "--eviction=lru"  # the default starts so, but could learn to decline a store
+            self._pool = stack.enter_context(temporary_pool(self.capacity, pages, policy))
             if self.device != "cpu":  # keeps the arena registered from one case to the next
                 layer = torch.zeros(1, 4096, dtype=torch.uint8, device=self.device)
                 stack.enter_context(Cache([layer], "idle", self._pool, timeout=TIMEOUT_S))

@@ -22,7 +22,8 @@ from ..contender import Contender, Loading
 from ..shapes import Group
 from . import HOST, SLACK, server
 
-MASTER, CLIENT, SCRATCH = 50051, 50052, 2**24
+MASTER, CLIENT = 50051, 50052
+SCRATCH = 2**20  # the calls here copy straight from and to registered buffers
 Keys = list[list[str]]  # for each group
 
 
@@ -33,7 +34,8 @@ def _ok(status: int) -> None:
 
 def _client(segment: int, stack: ExitStack) -> MooncakeDistributedStore:
     store = MooncakeDistributedStore()
-    _ok(store.setup(HOST, "P2PHANDSHAKE", segment, SCRATCH, "tcp", "", f"{HOST}:{MASTER}"))
+    scratch = 256 * SCRATCH if segment else SCRATCH  # it may stage a GPU's bytes
+    _ok(store.setup(HOST, "P2PHANDSHAKE", segment, scratch, "tcp", "", f"{HOST}:{MASTER}"))
     stack.callback(store.close)
     return store
 
