@@ -16,7 +16,7 @@ endif
 PIP = .venv/bin/python -m pip install --quiet
 
 .PHONY: demo test test-gpu test-browser test-cluster test-sglang test-vllm chaos fuzz sanitize
-.PHONY: bench bench-sglang bench-vllm lint clean
+.PHONY: bench bench-peers bench-sglang bench-vllm lint clean
 
 demo: $(RUNTIME)
 	$(PYTHON) -m kvstore replay
@@ -54,6 +54,9 @@ bench-sglang: .venv-sglang/ready
 
 bench-vllm: .venv-vllm/kernels
 	.venv-vllm/bin/python -m bench vllm
+
+bench-peers: $(DEV)
+	$(PYTHON) -m bench.peers $(ONLY)
 
 bench: $(DEV)
 	$(PYTHON) -m bench $(ONLY)

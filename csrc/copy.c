@@ -71,10 +71,14 @@ void kv_copy(const int64_t *table, int64_t columns, int64_t first, int64_t last,
         }
         DRAIN();
         if (!progress) continue;
-        __atomic_store_n(progress, row + 1, __ATOMIC_RELEASE);
-        if (h.streaming || row + 1 == last)
-            syscall(SYS_futex, progress, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+        if (h.streaming || row + 1 == last) kv_reach(progress, row + 1);
+        else __atomic_store_n(progress, row + 1, __ATOMIC_RELEASE);
     }
+}
+
+void kv_reach(int32_t *progress, int32_t row) {
+    __atomic_store_n(progress, row, __ATOMIC_RELEASE);
+    syscall(SYS_futex, progress, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
 void kv_wait(int32_t *progress, int32_t row) {

@@ -4,7 +4,6 @@ This folder has no __init__.py, so from the checkout's root it never hides the `
 that SGLang and transformers import.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +18,7 @@ BLOCK = 8192  # 16-byte units that a program has in flight
 # Just enough to fill the link: more would take multiprocessors from the model.
 LOAD_PROGRAMS, STORE_PROGRAMS = 4, 6
 NARROW_PROGRAMS = 32  # unaligned pieces keep fewer bytes in flight
-
-Launch = Callable[[int, int, int, int, int], None]
+STAGED_PROGRAMS = 32  # for copies within the GPU, which are over soon
 
 
 @triton.jit
@@ -41,6 +39,8 @@ def _in_slot(piece: tl.tensor, byte: tl.tensor, DIMS: tl.constexpr) -> tl.tensor
 def _move_piece(
     piece: tl.tensor,
     pages: tl.tensor,
+    slots: tl.tensor,
+    pitch: tl.tensor,  # unless None, `pages` is the first page's address and this the step
     n: tl.tensor,
     turn: tl.tensor,
     DIMS: tl.constexpr,
@@ -62,9 +62,12 @@ def _move_piece(
         page = (start // units).to(tl.int32) + (i // units.to(tl.uint32)).to(tl.int32)
         byte = (i % units.to(tl.uint32)).to(tl.int32) * 16
         live = page < n
-        host = tl.load(pages + page, mask=live, other=0) + in_page + byte
+        if pitch is None:
+            host = tl.load(pages + page, mask=live, other=0) + in_page + byte
+        else:
+            host = pages + page * pitch + in_page + byte
         host_at = tl.multiple_of(host.to(tl.pointer_type(kind)), 16)[:, None] + lane
-        slot = base + tl.load(pages + n + page, mask=live, other=0) * slot_stride
+        slot = base + tl.load(slots + page, mask=live, other=0) * slot_stride
         if WORD == 16:
             device = slot + _in_slot(piece, byte, DIMS)
             device_at = tl.multiple_of(device.to(tl.pointer_type(kind)), 16)[:, None] + lane
@@ -79,6 +82,31 @@ def _move_piece(
             tl.store(host_at, tl.load(device_at, mask=inside, other=0), mask=live[:, None])
 
 
+@triton.jit
+def _move_rows(
+    pieces: tl.tensor,
+    pages: tl.tensor,
+    slots: tl.tensor,
+    pitch: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    DIMS: tl.constexpr,
+    WORD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LOAD: tl.constexpr,
+) -> None:
+    for row in range(first, last):
+        piece = pieces + row * (6 + 2 * DIMS)
+        turn = (tl.program_id(0) + row) % tl.num_programs(0)  # short pieces go to each in turn
+        if WORD == 16:  # noqa: SIM114 (decided when compiled, so the narrow path is left out)
+            _move_piece(piece, pages, slots, pitch, n, turn, DIMS, 16, BLOCK, LOAD)
+        elif tl.load(piece + 4) != 0:
+            _move_piece(piece, pages, slots, pitch, n, turn, DIMS, 16, BLOCK, LOAD)
+        else:
+            _move_piece(piece, pages, slots, pitch, n, turn, DIMS, WORD, BLOCK, LOAD)
+
+
 @triton.jit(do_not_specialize=["n", "first", "last"])
 def move(
     pieces: tl.tensor,  # the table of kvstore/transfer/layout.py
@@ -91,15 +119,25 @@ def move(
     BLOCK: tl.constexpr,
     LOAD: tl.constexpr,
 ) -> None:
-    for row in range(first, last):
-        piece = pieces + row * (6 + 2 * DIMS)
-        turn = (tl.program_id(0) + row) % tl.num_programs(0)  # short pieces go to each in turn
-        if WORD == 16:  # noqa: SIM114 (decided when compiled, so the narrow path is left out)
-            _move_piece(piece, pages, n, turn, DIMS, 16, BLOCK, LOAD)
-        elif tl.load(piece + 4) != 0:
-            _move_piece(piece, pages, n, turn, DIMS, 16, BLOCK, LOAD)
-        else:
-            _move_piece(piece, pages, n, turn, DIMS, WORD, BLOCK, LOAD)
+    _move_rows(pieces, pages, pages + n, None, n, first, last, DIMS, WORD, BLOCK, LOAD)
+
+
+@triton.jit(do_not_specialize=["slots", "base", "pitch", "n", "first", "last"])
+def staged(
+    pieces: tl.tensor,
+    slots: tl.tensor,  # the address of n int64
+    base: tl.tensor,  # page i is at base + i * pitch
+    pitch: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    DIMS: tl.constexpr,
+    WORD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LOAD: tl.constexpr,
+) -> None:
+    slots, pitch = slots.to(tl.int64).to(tl.pointer_type(tl.int64)), pitch.to(tl.int64)
+    _move_rows(pieces, base, slots, pitch, n, first, last, DIMS, WORD, BLOCK, LOAD)
 
 
 def constants(dims: int, alignment: int, load: bool) -> dict[str, Any]:
@@ -107,16 +145,33 @@ def constants(dims: int, alignment: int, load: bool) -> dict[str, Any]:
     return {"DIMS": dims, "WORD": word, "BLOCK": BLOCK if word == 16 else THREADS, "LOAD": load}
 
 
-def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Launch:
-    """Compile now. The result launches that binary directly, so it can never compile again."""
-    fixed = constants(dims, alignment, load)
+class Kernel:
+    """Compiled now, by a launch that moves nothing. Calls launch that binary directly, so it can
+    never compile again. They take a stream, and its arguments from after the table to `last`."""
+
+    def __init__(
+        self, function: Any, programs: int, fixed: dict[str, Any], table: torch.Tensor, *like: Any
+    ) -> None:
+        """like: values with the types of the arguments between the table and `n`."""
+        self.table, self.programs = table, programs if fixed["WORD"] == 16 else NARROW_PROGRAMS
+        warps = THREADS // triton.runtime.driver.active.get_current_target().warp_size
+        grid = self.programs, 1, 1
+        self._compiled = function[grid](table, *like, 0, 0, 0, **fixed, num_warps=warps)
+        self._run, self._address = self._compiled[grid], table.data_ptr()
+        self._fixed = tuple(fixed.values())
+
+    def __call__(self, stream: int, *arguments: int) -> None:
+        self._run(self._address, *arguments, *self._fixed, stream=stream)
+
+    def handle(self) -> tuple[int, int, int]:
+        """What the GPU's runtime needs to launch it: the function, threads and shared memory."""
+        return self._compiled.function, THREADS, self._compiled.metadata.shared
+
+
+def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Kernel:
     programs = LOAD_PROGRAMS if load else STORE_PROGRAMS
-    grid = (programs if fixed["WORD"] == 16 else NARROW_PROGRAMS, 1, 1)
-    warps = THREADS // triton.runtime.driver.active.get_current_target().warp_size
-    run = move[grid](pieces, pieces, 0, 0, 0, **fixed, num_warps=warps)[grid]
-    table, rest = pieces.data_ptr(), tuple(fixed.values())
+    return Kernel(move, programs, constants(dims, alignment, load), pieces, pieces)
 
-    def launch(pages: int, n: int, first: int, last: int, stream: int) -> None:
-        run(table, pages, n, first, last, *rest, stream=stream)
 
-    return launch
+def build_staged(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Kernel:
+    return Kernel(staged, STAGED_PROGRAMS, constants(dims, alignment, load), pieces, *[2**40] * 3)

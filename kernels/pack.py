@@ -5,7 +5,6 @@ of a 32-bit word at once: `PAIR` repeats a 16-bit constant in both halves. Every
 [blocks, lanes] on both sides: wider ones are slow, and Triton 3.6 cannot compile unequal ones.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -218,17 +217,7 @@ def constants(dims: int, alignment: int, load: bool) -> dict[str, Any]:
     return {"DIMS": dims, "WORD": word, "RAW": raw, "BLOCKS": blocks, "LOAD": load}
 
 
-def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> Callable[..., None]:
-    """Like `gather.build`. A store's launch also takes the address of `overflow`, zeroed."""
+def build(pieces: torch.Tensor, dims: int, alignment: int, load: bool) -> gather.Kernel:
+    """A store's `overflow` must be zeroed. A load does not use it."""
     fixed = constants(dims, alignment, load)
-    grid = (PROGRAMS if fixed["WORD"] == 16 else gather.NARROW_PROGRAMS, 1, 1)
-    warps = gather.THREADS // triton.runtime.driver.active.get_current_target().warp_size
-    run = move[grid](pieces, pieces, pieces.view(torch.int32), 0, 0, 0, **fixed, num_warps=warps)[
-        grid
-    ]
-    table, rest = pieces.data_ptr(), tuple(fixed.values())
-
-    def launch(pages: int, n: int, first: int, last: int, stream: int, overflow: int = 0) -> None:
-        run(table, pages, overflow, n, first, last, *rest, stream=stream)
-
-    return launch
+    return gather.Kernel(move, PROGRAMS, fixed, pieces, pieces, pieces.view(torch.int32))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import protocol as p
 from .connection import Connection
-from .directory import DEFAULT_POOL, Directory, PathLike, lease_name
+from .directory import Directory, PathLike, default_pool, lease_name
 from .errors import BadInput, Unavailable
 from .hit import Hit, Ticket
 from .keys import Keys, KeysLike
@@ -27,8 +27,12 @@ log = logging.getLogger("kvstore")
 
 TIMEOUT_S = 1.0
 RESERVE_TRIES = 4096  # each moves 64 MiB in the arena
-POLL_S = 0.0005, 0.005  # the least and most between two looks at a lower tier's progress
 FLUSH_S = 10.0
+
+
+def poll_s(waited: float) -> float:
+    """The pause before the next look at a lower tier's progress."""
+    return min(max(waited / 16, 0.0005), 0.02)
 
 
 class Reservation(NamedTuple):
@@ -48,11 +52,11 @@ class Client:
 
     def __init__(
         self,
-        pool: PathLike = DEFAULT_POOL,
+        pool: PathLike | None = None,
         timeout: float = TIMEOUT_S,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self.connection = Connection(Directory(pool), timeout, clock)
+        self.connection = Connection(Directory(pool or default_pool()), timeout, clock)
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._failing = False
         weakref.finalize(self, self.connection.close, wait=False).atexit = False
@@ -73,8 +77,7 @@ class Client:
 
         windows: for each space, the trailing pages that this lookup needs, if not the space's own.
         """
-        found, _ = self._try(_match(spaces, keys, request_id, windows, lease=False), p.Matched)
-        return _lengths(found)
+        return self.match_all(spaces, keys, request_id, windows, lease=False)[1]
 
     def match(
         self,
@@ -96,9 +99,8 @@ class Client:
         if not (wait and hit.coming):
             return hit
         while (waited := time.monotonic() - began) < wait:  # the hit keeps the head in the pool
-            time.sleep(min(max(waited / 16, POLL_S[0]), POLL_S[1], wait - waited))
-            found, _ = self._try(_match(*question, windows, lease=False), p.Matched)
-            if not (found and found.coming):
+            time.sleep(min(poll_s(waited), wait - waited))
+            if not self.match_all(*question, windows, lease=False)[0].coming:
                 break
         shorter, longer = sorted([hit, self.match_all(*question, windows)[0]], key=len)
         shorter.release()
@@ -110,11 +112,12 @@ class Client:
         keys: KeysLike,
         request_id: str | None = None,
         windows: list[int] | None = None,
+        lease: bool = True,
     ) -> tuple[Hit, NDArray[np.intp]]:
-        """What `match` and `lookup` give, from one request."""
-        found, lease = self._try(_match(spaces, keys, request_id, windows, lease=True), p.Matched)
-        if lease:
-            hit = self._hit(len(found.restorable) - 1, spaces, found.offsets, lease)
+        """What `match` and `lookup` give, from one request. With no lease the hit is empty."""
+        found, held = self._try(_match(spaces, keys, request_id, windows, lease), p.Matched)
+        if held:
+            hit = self._hit(len(found.restorable) - 1, spaces, found.offsets, held)
         else:
             hit = self._hit(0, spaces, [b""] * len(spaces), None)
         if found:
@@ -196,7 +199,7 @@ class Client:
                     f"DRAM is flushed, but the {late[0]} tier does not answer; it is flushed when "
                     "it does, unless the pool is destroyed or the node reboots first"
                 )
-            time.sleep(POLL_S[1])
+            time.sleep(0.005)
         return dropped
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from kvstore.kernels import gather
+from kvstore.space import RAW
 from kvstore.transfer.cpu import CpuMover
 from kvstore.transfer.layout import Layout
 
@@ -28,7 +29,7 @@ for name in LAYOUTS:
     by_kernel, by_loop = (torch.zeros(8 * layout.page_bytes, dtype=torch.uint8) for _ in range(2))
     kernel(layout, by_kernel.data_ptr() + offsets, FROM, load=False)
     loop = CpuMover(layout, SimpleNamespace(address=by_loop.data_ptr()))
-    loop.store(offsets, FROM, np.arange(len(FROM)), layout.layers, None)
+    loop.store(offsets, FROM, layout.layers, None, RAW)()
     assert by_loop.any() and torch.equal(by_kernel, by_loop), name
     expected.copy_slots(source, FROM, TO)
     assert target != expected, name

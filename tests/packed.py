@@ -15,8 +15,7 @@ class Packer:
 
     def __init__(self, layers, programs=1, blocks=None):
         self.layout, self._programs, self._blocks = Layout(layers), programs, blocks
-        bf16 = [t.dtype == torch.bfloat16 for layer in layers for t in layer if t.numel()]
-        self.table, self.page_bytes = pack.plan(self.layout.table, bf16)
+        self.table, self.page_bytes = pack.plan(self.layout.table, self.layout.bf16)
 
     def store(self, slots, layers=None):
         """The pages, and which of them overflowed."""
@@ -44,7 +43,7 @@ class Packer:
         else:
             launch = pack.build(table, layout.dims, layout.alignment, load)
             stream = torch.cuda.current_stream().cuda_stream
-            launch(pages.data_ptr(), n, *rows, stream, overflow.data_ptr())
+            launch(stream, pages.data_ptr(), overflow.data_ptr(), n, *rows)
         return overflow.cpu().bool()
 
 

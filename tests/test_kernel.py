@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvstore.kernels import gather
-from kvstore.transfer.gpu import layer_groups
+from kvstore.transfer.mover import layer_groups
 
 from .layouts import LAYOUTS
 from .support import ROOT, run
@@ -56,5 +56,5 @@ class TestCompiled:
 
 
 def test_layer_groups_start_small_and_cover_the_range():
-    assert [len(g) for g in layer_groups(range(2, 29), 2**30)] == [1, 1, 2, 4, 8, 8, 3]
-    assert list(layer_groups(range(80), 8192)) == [range(80)]
+    assert [len(g) for g in layer_groups(range(2, 29), 2**35)] == [1, 1, 2, 4, 8, 8, 3]
+    assert layer_groups(range(80), 80 * 8192) == [range(80)]

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from .. import options
 from ..sizes import size
-from .settings import Settings
 
 size_option = click.option(
     "--size", type=size, help="Have the engine start a daemon of this size if none runs."
@@ -18,7 +16,7 @@ size_option = click.option(
 
 
 def _settings(pool: str, size: int | None) -> Any:
-    return msgspec.to_builtins(Settings(str(Path(pool).absolute()), size))
+    return {"pool": str(Path(pool).absolute())} | ({"size": size} if size else {})
 
 
 def _echo(*flags: object) -> None:
@@ -71,6 +69,7 @@ def sglang(pool: str, size: int | None, mode: str, page_size: int) -> None:
         }
         if mode == "prefetch":
             linker |= {"load_mode": "prefetch", "prefetch_policy": "wait_complete"}
+            linker["prefetch_async_lookup"] = True
         flags = [
             "--enable-unified-cache-external-linker",
             "--unified-cache-external-linker-backend=dynamic",

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..client import Client
+from ..client import Client, poll_s
 from ..hit import Hit
 from ..keys import KeysLike
 from ..space import Space
+from .patience import Patience
 
 SHARE = 0.25  # of the pool, for all the waiting requests of one server
 FRESH_S = 1.0  # after this, a repeated question goes to the pool again, which may have more
@@ -47,11 +48,13 @@ class Holds:
         spaces: Sequence[Space],
         keys: Callable[[], KeysLike],
         windows: list[int] | None = None,
+        patience: Patience | None = None,
     ) -> Hold:
         """`question` tells whether the keys and spaces are those of the last call."""
         with self._guard:
             now, hold = time.monotonic(), self._holds.get(request)
-            if hold and hold.question == question and now - hold.asked < FRESH_S:
+            fresh = poll_s(now - patience.began) if patience and patience.waiting else FRESH_S
+            if hold and hold.question == question and now - hold.asked < fresh:
                 self._holds[request], hold.idle = self._holds.pop(request), 0
                 return hold
             hit, lengths = self._client.match_all(spaces, keys(), request, windows)

@@ -7,14 +7,17 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 
 from ..client import TIMEOUT_S, Client
-from ..directory import DEFAULT_POOL, Directory
+from ..directory import Directory, default_pool
 from ..errors import BadInput, Error, Unavailable
 from ..locks import DAEMON, Locks
+
+if TYPE_CHECKING:
+    from ..transfer.split import Exchange
 
 log = logging.getLogger("kvstore")
 
@@ -23,10 +26,14 @@ Text = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    pool: Text = DEFAULT_POOL
+    pool: Text = msgspec.field(default_factory=default_pool)
     size: Text | int | None = None  # start a daemon of this size if none runs
     timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = TIMEOUT_S
     weights: Text | None = None  # a name for weights whose files cannot be read
+    split: bool | Annotated[int, msgspec.Meta(gt=1)] = False  # a number is the least bytes to split
+    dma: bool = False
+    pack: bool = False
+    prefill_tokens_per_s: Annotated[float, msgspec.Meta(gt=0)] = 10_000
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:
@@ -35,6 +42,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         except msgspec.ValidationError as error:
             known = ", ".join(cls.__struct_fields__)
             raise BadInput(f"wrong kvstore setting: {error}; the settings are {known}") from None
+
+    def exchange(self, ranks: int, device: Any) -> "Exchange | None":
+        """Every rank calls it at one point. `ranks` neighbouring ones hold the same pages."""
+        if not self.split or ranks == 1:
+            return None
+        from ..transfer.split import LEAST_BYTES, Exchange
+
+        return Exchange(ranks, device, LEAST_BYTES if self.split is True else self.split)
 
     def connect(self) -> Client:
         try:

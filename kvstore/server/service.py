@@ -135,7 +135,8 @@ class Service:
         if body.flushed is None:
             skipped = max(len(body.keys) - body.parent - len(room.offsets) - room.missing, 0)
             stored = len(room.offsets) * space.room_as(body.encoding)
-            self._counts.add(space.namespace, "deduplicated_bytes", skipped * space.page_bytes)
+            if body.encoding or not space.packed_bytes:  # else it repeats what did not pack
+                self._counts.add(space.namespace, "deduplicated_bytes", skipped * space.page_bytes)
             self._counts.add(space.namespace, "stored_bytes", stored)
         return p.Reserved(room.positions.data, room.offsets.data, *room[2:])
 

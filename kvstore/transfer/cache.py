@@ -1,14 +1,17 @@
 """`Cache`: one group of layers, attached to a pool."""
 
 from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
+from functools import partial
 from operator import index
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..client import TIMEOUT_S, Client
-from ..directory import DEFAULT_POOL, PathLike
+from ..directory import PathLike
 from ..errors import BadInput
 from ..hit import Hit
 from ..keys import Keys, KeysLike, integers, key_bytes
@@ -17,8 +20,11 @@ from ..space import Space
 from .arena import Arena
 from .cpu import CpuMover
 from .layout import Layers, Layout
-from .mover import Ints, Mover, Slots
-from .operations import Copier, Load, Store
+from .mover import Ints, Mover, Slots, select
+from .operations import Copier, Load, PoolLoad, Store
+
+if TYPE_CHECKING:
+    from .split import Exchange
 
 
 class Cache:
@@ -31,32 +37,41 @@ class Cache:
     shard: which part of the state this rank holds, such as (rank, ranks). Leave it out for
         state that every rank holds in full.
     page_size, window: tokens in a page, and the pages that a hit needs (0 is all): see `Space`.
+    exchange: has large loads split between the ranks that hold these pages: see `SplitLoad`.
+    dma, pack: on a GPU, load runs of pages by the copy engine; store bf16 packed.
     """
 
     def __init__(
         self,
         layers: Layers,
         namespace: str,
-        pool: PathLike | Client = DEFAULT_POOL,
+        pool: PathLike | Client | None = None,
         *,
         shard: object = None,
         page_size: int = 1,
         window: int = 0,
         timeout: float = TIMEOUT_S,
+        exchange: "Exchange | None" = None,
+        dma: bool = False,
+        pack: bool = False,
     ) -> None:
         layout = Layout(layers, shard)
-        self.space = Space(
-            namespace, layout.digest, layout.page_bytes, index(page_size), index(window)
-        )
-        self._spaces = {self.space}
+        space = Space(namespace, layout.digest, layout.page_bytes, index(page_size), index(window))
+        if exchange and str(exchange.memory.device) != layout.device:
+            raise BadInput(f"the exchange is on {exchange.memory.device}, not {layout.device}")
         with ExitStack() as stack:
             self.client = (
                 pool if isinstance(pool, Client) else stack.enter_context(Client(pool, timeout))
             )
             connection = self.client.connection
-            connection.header.check_fits(self.space)
+            connection.header.check_fits(space)
             arena = Arena.of(connection.directory, connection.header)
-            self._copier: Copier | None = Copier(layout, _mover(layout, arena))
+            mover = _mover(layout, arena, dma, pack)
+            if exchange:
+                mover.prepare_shuttles()
+            self.space = replace(space, packed_bytes=mover.packed_bytes)
+            self._spaces, self._exchange = {self.space}, exchange
+            self._copier: Copier | None = Copier(layout, mover)
             self._owned = stack.pop_all()
 
     @property
@@ -88,31 +103,51 @@ class Cache:
         layers: range | None = None,
         *,
         trusted: bool = False,
+        split: bool = True,
     ) -> Load:
         """Start copying a hit's pages into `slots`, after the caller's work so far.
 
         Several hits load as one, so that each layer arrives for all of them together.
         trusted: leave slots that are on a GPU unread, as reading them would wait for it. The
             caller vouches that they are in range and that no other copy uses them.
+        split: if false, the exchange is not used, so other ranks need not make this call.
         """
-        copier = self._open()
+        copier, exchange = self._open(), self._exchange if split else None
+        layers, slots = copier.layers(layers), _slots(slots, copier.layout, trusted)
         hits: Sequence[Any] = hit if isinstance(hit, list | tuple) else [hit]
-        offsets = np.concatenate([np.empty(0, np.int64), *map(self._offsets, hits)])
-        slots = _slots(slots, len(offsets), "pages in the hit", copier.layout, trusted)
+        start = partial(self._start, copier, hits, slots, layers)
+        if plan := exchange and exchange.plan(copier, len(slots), layers):
+            from .split import SplitLoad
+
+            return SplitLoad(plan, copier, slots, start)
+        return start()
+
+    def _start(
+        self,
+        copier: Copier,
+        hits: Sequence[Any],
+        slots: Slots,
+        layers: range,
+        parts: Sequence[slice] | None = None,
+    ) -> Load:
+        """Load all the pages, or some parts of them."""
+        places = np.concatenate([np.empty(0, np.int64), *map(self._offsets, hits)])
+        _check(slots, len(places), "pages in the hit", copier.layout)
         if isinstance(slots, np.ndarray):
             taken = np.zeros(copier.layout.slots, bool)
             taken[slots] = True
             if np.count_nonzero(taken) < len(slots):
                 twice = np.bincount(slots).argmax()
                 raise BadInput(f"slot {twice} is given twice; each page needs a slot of its own")
-        layers = copier.layers(layers)
+        if parts is not None:
+            wait(copier.stores.last(slots) + copier.loads_of(slots))  # an exchange would not
+            places, slots = select(places, parts), select(slots, parts)
         with ExitStack() as leases:
             for each in hits:
                 if each.lease:
                     leases.callback(each.lease.use())
-            load = Load(copier, offsets, slots, layers, leases.pop_all().close)
-        size = len(offsets) * copier.layout.bytes_in(layers)
-        self.client.connection.notes.append(Loaded(self.namespace, size))
+            load = PoolLoad(copier, places, slots, layers, leases.pop_all().close)
+        self.client.connection.notes.append(Loaded(self.namespace, load.bytes))
         return load
 
     def _offsets(self, hit: Any) -> Ints:
@@ -143,7 +178,8 @@ class Cache:
         trusted: as in `load`.
         """
         copier, packed = self._open(), Keys.pack(keys)
-        slots = _slots(slots, len(packed), "keys", copier.layout, trusted)
+        slots = _slots(slots, copier.layout, trusted)
+        _check(slots, len(packed), "keys", copier.layout)
         rank, ranks = split
         if not 0 <= rank < ranks:
             raise BadInput(f"split must be (rank, ranks) with 0 <= rank < ranks, not {split}")
@@ -175,19 +211,24 @@ class Cache:
         return self._copier
 
 
-def _mover(layout: Layout, arena: Arena) -> Mover:
+def _mover(layout: Layout, arena: Arena, dma: bool, pack: bool) -> Mover:
     if layout.device == "cpu":
         return CpuMover(layout, arena)
     from .gpu import GpuMover  # torch and Triton are needed only from here
 
-    return GpuMover(layout, arena)
+    return GpuMover(layout, arena, dma, pack)
 
 
-def _slots(given: Any, count: int, of: str, layout: Layout, trusted: bool) -> Slots:
+def _slots(given: Any, layout: Layout, trusted: bool) -> Slots:
     unread = trusted and layout.device != "cpu" and getattr(given, "is_cuda", False)
-    slots = given if unread else integers(given, "slots")
+    return given if unread else integers(given, "slots")
+
+
+def _check(slots: Slots, count: int, of: str, layout: Layout) -> None:
     if len(slots) != count:
         raise BadInput(f"{count} {of} but {len(slots)} slots; their lengths must be equal")
-    if not unread and (wrong := slots[slots.view(np.uint64) >= layout.slots]).size:
+    if (
+        isinstance(slots, np.ndarray)
+        and (wrong := slots[slots.view(np.uint64) >= layout.slots]).size
+    ):
         raise BadInput(f"slot {wrong[0]} is out of range: the layers have {layout.slots} slots")
-    return slots

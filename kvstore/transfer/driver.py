@@ -1,12 +1,15 @@
-"""Registering the arena with the GPU runtime. CUDA and HIP differ here only by a prefix."""
+"""The only calls to the GPU's runtime that torch does not make. CUDA and HIP differ here by a
+prefix, and by the name of the call that launches a kernel."""
 
 import ctypes
 import weakref
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._native import ffi
 from ..errors import Error
 from .arena import Arena
 from .mover import Ints
@@ -17,16 +20,35 @@ PORTABLE_AND_MAPPED = 1 | 2
 _runtime = ctypes.CDLL(torch._C.__file__)
 
 
-def _call(name: str, *args: Any) -> None:
-    prefix = "hip" if torch.version.hip else "cuda"
-    if code := _runtime[prefix + name](*args):
-        _runtime[prefix + "GetLastError"]()  # or torch's next call reports it
-        describe = _runtime[prefix + "GetErrorString"]
+def _function(name: str) -> Any:
+    if torch.version.hip:
+        return _runtime["hip" + name]
+    if name == "ModuleLaunchKernel":
+        return ctypes.CDLL("libcuda.so.1")["cuLaunchKernel"]
+    return _runtime["cuda" + name]
+
+
+@cache
+def runtime() -> Any:
+    """The `kv_runtime` of csrc/submit.h."""
+    calls = {
+        name: ffi.cast(field.type, ctypes.cast(_function(name), ctypes.c_void_p).value)
+        for name, field in ffi.typeof("kv_runtime").fields
+    }
+    return ffi.new("kv_runtime *", calls)
+
+
+def check(what: str, code: int, advice: str = "") -> None:
+    if code:
+        _function("GetLastError")()  # or torch's next call reports it
+        describe = _function("GetErrorString")
         describe.restype = ctypes.c_char_p
-        raise Error(
-            f"{prefix}{name} failed on the pool's arena: {describe(code).decode()}; "
-            "the pool must be on tmpfs, such as /dev/shm"
-        )
+        raise Error(f"{what} failed on the GPU: {describe(code).decode()} ({code}){advice}")
+
+
+def _call(name: str, *args: Any) -> None:
+    advice = "; the pool must be on tmpfs, such as /dev/shm"
+    check(f"{name} of the pool's arena", _function(name)(*args), advice)
 
 
 def _unregister(parts: list[Any]) -> None:

@@ -70,6 +70,7 @@ class Layout:
             [0, *(-(-p.bytes // UNIT) * UNIT for p in pieces)]
         ).tolist()
         self.starts: list[int] = np.append(offsets, self.page_bytes)[self.rows].tolist()
+        self.bf16 = [piece.identity[0] == "bfloat16" for piece in pieces]
         self.dims = max(len(piece.dims) for piece in pieces)
         self.alignment = min(piece.alignment for piece in pieces)
         self.table = np.array(

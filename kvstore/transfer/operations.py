@@ -1,24 +1,32 @@
 """Loads and stores in flight, and the order between them."""
 
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..client import Client, Reservation
 from ..errors import BadInput, Error
 from ..protocol import Write
+from ..space import PACKED, RAW
 from .layout import Layout
-from .mover import Ints, Mover, Slots
+from .mover import LANES, Flags, Ints, Mover, Slots
+
+LONGER = 4  # a load queues behind none that is more than this many times its size
+SLICE_BYTES = 512 * 2**20  # of a store, between two looks at whether loads are running
+YIELD_BYTES, YIELD_S = 4 * 2**20, 0.5  # a store this large lets loads go first, for this long
 
 _DONE: Future[None] = Future()
 _DONE.set_result(None)
+_loading: set[Future[None]] = set()  # in this process, whose caches share a link
+os.register_at_fork(after_in_child=_loading.clear)
 
 
 def _known(slots: Slots) -> Ints:
@@ -35,6 +43,11 @@ class Queue:
         self._numbers = itertools.count(1)
         self._last = np.zeros(slots, np.int64)
         self._pending: dict[int, Future[None]] = {}
+        self._sizes: dict[int, int] = {}
+
+    def longest(self) -> int:
+        """The most slots that a job in it has."""
+        return max([0, *self._sizes.values()])
 
     def submit(self, slots: Slots, job: Callable[[], None], quick: bool = False) -> Future[None]:
         with self._guard:
@@ -42,7 +55,9 @@ class Queue:
                 number = self._last[_known(slots)] = next(self._numbers)
                 with suppress(RuntimeError):  # Python stops its thread pools when main returns
                     future = self._pending[number] = self._thread.submit(job)
-                    future.add_done_callback(lambda _: self._pending.pop(number))
+                    self._sizes[number] = len(slots)
+                    for each in self._pending, self._sizes:
+                        future.add_done_callback(partial(each.pop, number))
                     return future
                 wait([*self._pending.values()])
             job()
@@ -64,7 +79,21 @@ class Copier:
 
     def __init__(self, layout: Layout, mover: Mover) -> None:
         self.layout, self.mover = layout, mover
-        self.loads, self.stores = Queue("load", layout.slots), Queue("store", layout.slots)
+        self.lanes = [Queue("load", layout.slots) for _ in range(LANES)]
+        self.stores = Queue("store", layout.slots)
+
+    def loads_of(self, slots: Slots) -> list[Future[None]]:
+        return [job for lane in self.lanes for job in lane.last(slots)]
+
+    def lane_for(self, slots: Slots) -> int:
+        """Waits for earlier copies of these slots, but for those that the lane will follow."""
+        earlier = [lane.last(slots) for lane in self.lanes]
+        ahead = [max(lane.longest(), LONGER * len(slots)) for lane in self.lanes]
+        best = min(range(LANES), key=lambda i: (not earlier[i], ahead[i]))
+        earlier[best] = self.stores.last(slots)
+        if jobs := [job for each in earlier for job in each]:
+            wait(jobs)
+        return best
 
     def layers(self, layers: range | None) -> range:
         every = self.layout.layers
@@ -79,8 +108,8 @@ class Copier:
         return layers
 
     def close(self) -> None:
-        self.stores.close()
-        self.loads.close()
+        for queue in self.stores, *self.lanes:
+            queue.close()
         del self.mover  # unmaps the arena, even if the caller keeps a finished store
 
 
@@ -89,21 +118,49 @@ def _result(future: Future[None]) -> None:
         raise Error(f"the copy failed: {error}") from error
 
 
-class Load:
-    """Pages on their way into slots. Once it is done, `seconds` is how long that took."""
+def check_layer(layer: Any, layers: range) -> int:
+    if not isinstance(layer, int | np.integer) or int(layer) not in layers:
+        raise BadInput(f"layer {layer!r} is not in this load, which has {layers}")
+    return int(layer)
+
+
+class Load(Protocol):
+    """Pages on their way into slots."""
+
+    bytes: int  # that it reads from the pool
+    seconds: float  # that it took, once it is done
+
+    def wait_layer(self, layer: int) -> None:
+        """Order the caller's next work after this layer. On a GPU the current stream waits."""
+
+    def landed(self) -> bool:
+        """Whether it has read all that it reads from the pool."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Block until every layer has arrived."""
+
+
+class PoolLoad:
+    """A `Load` whose pages all come from the pool."""
 
     def __init__(
-        self, copier: Copier, offsets: Ints, slots: Slots, layers: range, end: Callable[[], None]
+        self, copier: Copier, places: Ints, slots: Slots, layers: range, end: Callable[[], None]
     ) -> None:
         self._layers, self._future = layers, _DONE
         self.seconds, began = 0.0, time.perf_counter()
+        pages: float = len(places)
+        if packed := copier.mover.packed_bytes:
+            pages -= np.count_nonzero(places & PACKED) * (1 - packed / copier.layout.page_bytes)
+        self.bytes = round(pages * copier.layout.bytes_in(layers))
         self._wait_layer: Callable[[int], None] = lambda layer: None
         if not (len(slots) and layers):
             end()
             return
         try:
-            wait(copier.stores.last(slots))
-            finish, self._wait_layer, quick = copier.mover.load(offsets, slots, layers)
+            lane = copier.lane_for(slots)
+            finish, self._wait_layer, quick = copier.mover.load(places, slots, layers, lane)
         except BaseException:
             end()
             raise
@@ -115,27 +172,27 @@ class Load:
                 end()
                 self.seconds = time.perf_counter() - began
 
-        self._future = copier.loads.submit(slots, job, quick)
+        self._future = copier.lanes[lane].submit(slots, job, quick)
+        _loading.add(self._future)
+        self._future.add_done_callback(_loading.discard)
 
     def wait_layer(self, layer: int) -> None:
-        """Order the caller's next work after this layer. On a GPU the current stream waits."""
-        if not isinstance(layer, int | np.integer) or int(layer) not in self._layers:
-            raise BadInput(f"layer {layer!r} is not in this load, which has {self._layers}")
-        self._wait_layer(int(layer))
+        self._wait_layer(check_layer(layer, self._layers))
 
     def done(self) -> bool:
         return self._future.done()
 
+    landed = done
+
     def wait(self) -> None:
-        """Block until every layer has arrived."""
         _result(self._future)
 
 
 class Store:
     """Slots on their way into the pool. Leave them unchanged until it is done.
 
-    It has `pages` to store. When it is done, `copied` is how many crossed to the pool, `seconds`
-    how long it took, and `parent_gone` whether the pool lacked the parent that was named.
+    It has `pages` to store. When it is done, `copied` is how many crossed to the pool, in
+    `bytes`, `seconds` how long it took, and `parent_gone` whether the pool lacked the named parent.
     """
 
     def __init__(
@@ -152,7 +209,9 @@ class Store:
         self._left = set(copier.layout.layers)
         self._room: Reservation | None = None
         self._guard, self._future, self._asked = threading.Lock(), _DONE, False
-        self._stored = self.copied = 0
+        self._encoding = PACKED if write.space.packed_bytes else RAW
+        self._overflow: Flags | None = None  # the reserved pages that did not pack
+        self._stored = self.copied = self.bytes = 0
         self.pages, self.parent_gone = len(slots), False
         self.seconds, self._began = 0.0, time.perf_counter()
         self.add(layers)
@@ -167,16 +226,16 @@ class Store:
                     f"layer {min({*layers} - self._left)} was added to this store before"
                 )
             if layers:
-                earlier = copier.loads.last(self._slots)
+                earlier = copier.loads_of(self._slots)
                 last = len(layers) == len(self._left)
                 job = partial(self._run, earlier, copier.mover.mark(), layers, last)
                 self._future = copier.stores.submit(self._slots, job)
                 self._left.difference_update(layers)
 
     def _run(self, earlier: list[Future[None]], after: Any, layers: range, last: bool) -> None:
-        write = self._write
+        write, client = self._write, self._client
         if not self._asked:
-            self._asked, self._room = True, self._client.reserve(write, self._parent)
+            self._asked, self._room = True, client.reserve(write, self._parent, self._encoding)
         room, self._room = self._room, None  # after a failure, no later layer can publish it
         if room is None:
             return
@@ -185,8 +244,7 @@ class Store:
             try:
                 for job in earlier:
                     job.result()
-                which = room.positions - write.start
-                self._copier.mover.store(room.offsets, self._slots, which, layers, after)
+                self._copy(room, layers, after)
             except BaseException:
                 room.lease.release()
                 raise
@@ -195,10 +253,37 @@ class Store:
         if not last:
             self._room = room
             return
-        had = self.pages - room.missing
-        self._stored = self._client.commit(write, room.lease) if room.lease else had
-        self.copied, self.parent_gone = len(room.offsets), self._parent and room.first_gone
+        failed = room.offsets[:0] if self._overflow is None else room.offsets[self._overflow]
+        had, copied = self.pages - room.missing, len(room.offsets) - len(failed)
+        self._stored = client.commit(write, room.lease, failed) if room.lease else had
+        self.copied += copied
+        self.bytes += len(room.offsets) * (
+            write.space.packed_bytes if self._encoding == PACKED else write.space.page_bytes
+        )
+        self.parent_gone = self._parent and room.first_gone
+        if len(failed) and self._stored >= had - len(failed):  # and not flushed meanwhile
+            self._asked, self._encoding, self._overflow = False, RAW, None
+            self._run([], after, self._copier.layout.layers, last)
         self.seconds = time.perf_counter() - self._began
+
+    def _copy(self, room: Reservation, layers: range, after: Any) -> None:
+        """A slice at a time, each started before the last has ended, and none during a load."""
+        mover, size = self._copier.mover, max(self._copier.layout.bytes_in(layers), 1)
+        slots = mover.on_host(self._slots, after)[room.positions - self._write.start]
+        step, finishes = max(SLICE_BYTES // size, 1), list[Callable[[], Flags | None]]()
+        try:
+            for at in range(0, len(slots), step):
+                for finish in finishes[-2:-1]:
+                    finish()
+                if _loading and len(slots) * size >= YIELD_BYTES:
+                    wait([*_loading], max(self._began + YIELD_S - time.perf_counter(), 0))
+                part = room.offsets[at : at + step], slots[at : at + step]
+                finishes.append(cache(mover.store(*part, layers, after, self._encoding)))
+        finally:
+            flags = [each for finish in finishes if (each := finish()) is not None]
+        if flags:
+            before = False if self._overflow is None else self._overflow
+            self._overflow = np.concatenate(flags) | before
 
     def done(self) -> bool:
         return not self._left and self._future.done()

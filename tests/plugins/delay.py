@@ -20,7 +20,7 @@ if torch.cuda.is_available():
     from kvstore.transfer.gpu import GpuMover
 
     @around(GpuMover, "_copy")
-    def _(copy, mover, kernel, stream, *args):
+    def _(copy, mover, parts, stream, *args):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(int(seconds * 2e9))
-        return copy(mover, kernel, stream, *args)
+        return copy(mover, parts, stream, *args)

@@ -35,13 +35,18 @@ def shard(replicated: bool) -> object:
     return stage if replicated else (*stage, ranks.attn_tp_rank, ranks.attn_tp_size)
 
 
+def copies() -> int:
+    """How many neighbouring ranks hold the same replicated pages."""
+    ranks = context.get_parallel()
+    return int(ranks.attn_tp_size * (1 if _spread_over_cp() else ranks.attn_cp_size))
+
+
 def split(replicated: bool) -> tuple[int, int]:
     """This rank among those that hold the same pages and, being on one node, share a pool."""
     ranks = context.get_parallel()
     on_node = max(ranks.tp_size * ranks.pp_size // ranks.nnodes, 1)
-    copies = ranks.attn_tp_size * (1 if _spread_over_cp() else ranks.attn_cp_size)
-    first = ranks.tp_rank // copies * copies
-    local = [r for r in range(first, first + copies) if r // on_node == ranks.tp_rank // on_node]
+    first = ranks.tp_rank // copies() * copies()
+    local = [r for r in range(first, first + copies()) if r // on_node == ranks.tp_rank // on_node]
     return (local.index(ranks.tp_rank), len(local)) if replicated else (0, 1)
 
 

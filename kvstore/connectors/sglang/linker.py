@@ -14,20 +14,23 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
     UnifiedCacheLinker,
     UnifiedCacheLinkerWrapper,
 )
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
-from ...errors import BadInput, Error
+from ...errors import BadInput
 from ...hit import Hit
 from ...space import Space
 from ...transfer.cache import Cache
 from ...transfer.operations import Load, Store
 from ..engines import around, finish, survived
 from ..holds import Holds
+from ..patience import patient_lookup
 from ..settings import Settings
 from . import engine
 from .buffers import KV, MAMBA, buffers
 
 PATIENCE_S = 5  # SGLang does not say when it gives up on a hit
+ASKERS = 64  # requests that wait for lower tiers at a time
 
 Transfers = dict[str, Any]  # SGLang's `PoolTransfer` for each of the tree's pools
 
@@ -100,6 +103,8 @@ class KVStoreLinker(UnifiedCacheLinker):
         self._device = torch.get_device_module(found[0].pages.device)
         self._gate = self._device.Stream()
         self._client, self._identity = settings.connect(), engine.identity(settings.weights)
+        self._rate = settings.prefill_tokens_per_s
+        self._exchange = settings.exchange(engine.copies(), found[0].pages.device)
         layers: dict[tuple[str, bool], list[list[torch.Tensor]]] = defaultdict(
             lambda: [[] for _ in range(self.layer_done_counter.num_layers)]
         )
@@ -115,6 +120,9 @@ class KVStoreLinker(UnifiedCacheLinker):
                     shard=(source, engine.shard(replicated)),
                     page_size=self._page,
                     window=int(source != KV),  # each lookup says how many pages
+                    exchange=self._exchange if replicated else None,
+                    dma=settings.dma,
+                    pack=settings.pack,
                 ),
                 engine.split(replicated),
             )
@@ -122,9 +130,10 @@ class KVStoreLinker(UnifiedCacheLinker):
         ]
         self._holds = Holds(self._client, get_parallel().tp_size * get_parallel().dp_size)
         self._queued: dict[str, tuple[Hit | None, Transfers]] = {}
-        self._batch = -1
+        self._batch, self._failed = -1, set[int]()
         self._offloads: deque[Offload] = deque()
         self._waiter = ThreadPoolExecutor(1, "kvstore-prefetch")
+        self._askers = ThreadPoolExecutor(ASKERS, "kvstore-lookup")
         self._closed = threading.Event()
         threading.Thread(target=self._let_go, name="kvstore-holds", daemon=True).start()
 
@@ -142,6 +151,22 @@ class KVStoreLinker(UnifiedCacheLinker):
                 lengths = hold.lengths
             return list(lengths.tolist())
         return []
+
+    def submit_lookup(
+        self, rid: str, transfers: list[Any], peer_hint: str | None = None
+    ) -> Future[list[int]]:
+        """In prefetch mode, where a request can wait for lower tiers while others run."""
+        spaces, keys, windows = self._question(_by_name(transfers))
+        question = spaces, engine.pack(keys), rid, windows
+        return self._askers.submit(
+            lambda: patient_lookup(self._client, self._rate, *question).tolist()
+        )
+
+    def finished(self, request: Any) -> None:
+        with survived("hint"):
+            reason = request.finished_reason.to_json()
+            label = f"{reason['type']} {reason.get('matched')}"
+            self._client.finished(request.rid, label, len(request.output_ids))
 
     def load(self, rid: str, transfers: list[Any]) -> bool:
         by_name, hold, hit = _by_name(transfers), self._holds.take(rid), None
@@ -162,8 +187,9 @@ class KVStoreLinker(UnifiedCacheLinker):
         if not queued:
             return -1
         self._batch += 1
-        with survived("load"):
-            self.layer_done_counter.batches[self._batch] = self._start(queued)
+        self.layer_done_counter.batches[self._batch], whole = self._start(queued, split=True)
+        if not whole:
+            self._failed.add(self._batch)
         return self._batch
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -174,20 +200,24 @@ class KVStoreLinker(UnifiedCacheLinker):
             with self._device.stream(stream):
                 for load in loads:
                     load.wait_layer(counter.num_layers - 1)
+        if counter_index in self._failed:
+            self._failed.remove(counter_index)
+            finish(loads, "load")  # their slots are about to be freed
+            return False
         return bool(loads)
 
     def prefetch(self, transfers: list[Any]) -> Future[bool] | None:
         by_name = _by_name(transfers)
         if not (hit := self._match(by_name)):
             return None
-        loads, done = self._start([(hit, by_name)]), Future[bool]()
+        (loads, whole), done = self._start([(hit, by_name)], split=False), Future[bool]()
         done.set_running_or_notify_cancel()  # so that it is done only when the writes have stopped
 
         def wait() -> None:
-            landed = finish(loads, "load")
+            landed = finish(loads, "load") and whole
             self.total_prefetch_reqs += 1
             self.total_prefetch_tokens += len(by_name[KV].keys) * self._page
-            self.total_prefetch_busy_us += int(max(load.seconds for load in loads) * 1e6)
+            self.total_prefetch_busy_us += int(max((x.seconds for x in loads), default=0) * 1e6)
             done.set_result(landed)
 
         self._waiter.submit(wait)
@@ -245,6 +275,7 @@ class KVStoreLinker(UnifiedCacheLinker):
             self.reset()
             self._closed.set()
             self._waiter.shutdown()
+            self._askers.shutdown(wait=False, cancel_futures=True)
             for group in self._groups:
                 group.cache.close()
             self._client.close()
@@ -279,27 +310,21 @@ class KVStoreLinker(UnifiedCacheLinker):
         with self._device.stream(self._gate):
             yield
 
-    def _start(self, queued: list[tuple[Hit | None, Transfers]]) -> list[Load]:
-        hits = [hit for hit, _ in queued if hit]
-        if len(hits) < len(queued):
-            raise Error("a hit that was not loaded in time has left the pool")
-        slots = {
-            name: torch.cat([self._slots(name, each[name].device_indices) for _, each in queued])
-            for name in self._sources
-        }
-        loads: list[Load] = []
-        try:
-            with self._after_engine():
-                for group in self._groups:
-                    loads.append(group.cache.load(hits, slots[group.source], trusted=True))
-        except Exception:
-            for load in loads:  # their slots are about to be freed
-                load.wait()
-            raise
-        finally:
-            for hit in hits:
-                hit.release()
-        return loads
+    def _start(
+        self, queued: list[tuple[Hit | None, Transfers]], split: bool
+    ) -> tuple[list[Load], bool]:
+        """The loads, and whether all started. A hit that was not loaded in time may have left the
+        pool. Each group is asked to load all the same, since other ranks may await its vote."""
+        hits, loads = [hit for hit, _ in queued if hit], []
+        for group in self._groups:
+            with survived("load"):
+                indices = (each[group.source].device_indices for _, each in queued)
+                slots = torch.cat([self._slots(group.source, each) for each in indices])
+                with self._after_engine():
+                    loads.append(group.cache.load(hits, slots, trusted=True, split=split))
+        for hit in hits:
+            hit.release()
+        return loads, len(loads) == len(self._groups)
 
     def _store_head(self, offload: Offload) -> None:
         """SGLang offers a node once, but the pool may have evicted it since. One rank stores it
@@ -325,3 +350,11 @@ def _(offload: Callable[..., None], wrapper: Any, node_id: Any, transfers: list[
     if isinstance(wrapper.cache_linker, KVStoreLinker):
         wrapper.cache_linker.node = Node(wrapper.cache, node_id)
     offload(wrapper, node_id, transfers)
+
+
+@around(UnifiedRadixCache, "claim_kv_row")  # a linker is not told how a request has ended
+def _(claim: Callable[..., bool], tree: Any, req: Any) -> bool:
+    linker = tree.linker and tree.linker.cache_linker
+    if isinstance(linker, KVStoreLinker) and req.finished():
+        linker.finished(req)
+    return claim(tree, req)

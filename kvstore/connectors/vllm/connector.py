@@ -85,9 +85,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         tokens = self.kvstore_planner.promise(request, num_computed_tokens)
-        return tokens, tokens > 0 and not self._layerwise
+        return tokens, bool(tokens) and not self._layerwise
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.kvstore_planner.admit(request, blocks, num_external_tokens)
@@ -97,7 +97,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if done := connector_output.kv_connector_worker_meta:
-            self.kvstore_planner.finished(done.jobs)
+            self.kvstore_planner.finished(done)
+
+    def take_events(self) -> list[Any]:
+        return self.kvstore_planner.events.take() if self.kvstore_planner.events else []
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         tokens_from = self.kvstore_planner.forget(request)
@@ -151,8 +154,10 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         return blocks
 
     def build_connector_worker_meta(self) -> Done | None:
-        jobs, self._worker.done = self._worker.done, []
-        return Done(jobs) if jobs else None
+        if not ((done := self._worker.done).jobs or done.landed):
+            return None
+        self._worker.done = Done([], [])
+        return done
 
 
 with suppress(ValueError):  # MultiConnector finds a child's statistics only by a registered name

@@ -44,12 +44,14 @@ class Step(KVConnectorMetadata):
     namespace: str
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)
+    exchanges: list[int] = field(default_factory=list)  # split loads whose shares have all landed
     drain: bool = False  # earlier saves no longer hold their blocks: finish them first
 
 
 @dataclass
 class Done(KVConnectorWorkerMetadata):
     jobs: list[int]  # once for each worker
+    landed: list[int]  # likewise, loads that have read all they read from the pool
 
     def aggregate(self, other: "Done") -> "Done":
-        return Done(self.jobs + other.jobs)
+        return Done(self.jobs + other.jobs, self.landed + other.landed)

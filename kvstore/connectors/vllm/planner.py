@@ -15,10 +15,12 @@ from ...hit import Hit
 from ...space import Space
 from ..engines import around, survived
 from ..holds import Holds
+from ..patience import Patience
 from ..settings import Settings
 from .engine import Adapters, identify, run_id
+from .events import Events
 from .groups import groups
-from .messages import Hello, LoadJob, Pages, SaveJob, Step
+from .messages import Done, Hello, LoadJob, Pages, SaveJob, Step
 from .progress import NEVER, Progress, Units
 
 
@@ -27,6 +29,8 @@ class Job:
     workers: int  # that have not finished it
     hit: Hit | None = None
     blocks: list[Any] | None = None
+    saved: tuple[Progress, int, int] | None = None  # from and to which token
+    landed: int = 0  # workers
 
 
 class Planner:
@@ -35,7 +39,8 @@ class Planner:
         self._loading, self._saving = role.is_kv_consumer, role.is_kv_producer
         unit = gcd(*(group.tokens for group in self._groups))
         self._units = Units._make([*resolve_kv_cache_block_sizes(cache_config, config), unit])
-        self._client, self._config, self._weights = settings.connect(), config, settings.weights
+        self._client, self._config, self._settings = settings.connect(), config, settings
+        self.events: Events | None = None
         self._holds = Holds(self._client, config.parallel_config.data_parallel_size)
         self._adapters = Adapters(run_id(config))
         self._spaces: list[Space] = []
@@ -58,11 +63,13 @@ class Planner:
             )
         self._spaces = [*dict.fromkeys(space for hello in hellos for space in hello.spaces)]
         if not self._workers:
-            self._identity = identify(self._config, hellos[0].facts, self._weights)
+            self._identity = identify(self._config, hellos[0].facts, self._settings.weights)
         self._workers = len(hellos)
 
     def bind(self, manager: Any) -> None:
         self._blocks = manager.block_pool
+        if self._blocks.enable_kv_cache_events:
+            self.events = Events(self._settings.connect(), manager, self._groups, self._named)
 
         @around(manager, "reset_prefix_cache")  # it fails while any block is held
         def _(reset: Callable[[], bool]) -> bool:
@@ -71,6 +78,8 @@ class Planner:
             if done := reset():
                 self._identity.flushed()
                 self._adapters.flushed()
+                if self.events:
+                    self.events.cleared()
             return done
 
     def weights_changing(self) -> None:
@@ -90,13 +99,13 @@ class Planner:
             if progress.salt and progress.request.lora_request.lora_name == adapter.lora_name:
                 progress.salt, progress.due = None, NEVER  # it may go on with other weights
 
-    def promise(self, request: Any, local: int) -> int:
-        """How many tokens beyond `local` the pool will load."""
+    def promise(self, request: Any, local: int) -> int | None:
+        """How many tokens beyond `local` the pool will load. None while more are worth a wait."""
         name = request.request_id
         if not (progress := self._requests.get(name)):
             progress = self._requests[name] = Progress(request, self._units)
         if progress.local is None:  # its first lookup, or the first since it was preempted
-            progress.salt, progress.due = None, NEVER
+            progress.salt, progress.due, progress.patience = None, NEVER, None
         progress.local = local
         with survived("lookup"):
             if request.lora_request and not progress.salt:
@@ -106,8 +115,16 @@ class Planner:
                 tokens = progress.whole(request.num_tokens - 1)
                 question = self._identity.namespace, progress.salt, tokens
                 keys = partial(progress.keys, 0, tokens)
-                hit = self._holds.ask(name, question, self._named(), keys).hit
-                return max(progress.whole(len(hit) * self._units.key) - local, 0)
+                spaces, unit = self._named(), self._units.key
+                wait = progress.patience or Patience(spaces, self._settings.prefill_tokens_per_s)
+                progress.patience = wait
+                hit = self._holds.ask(name, question, spaces, keys, patience=wait).hit
+                have = max(progress.whole(len(hit) * unit), local)
+                return (
+                    None
+                    if wait.lasts(hit, (tokens - have) // unit, local // unit)
+                    else have - local
+                )
         return 0
 
     def admit(self, request: Any, blocks: Any, tokens: int) -> None:
@@ -118,13 +135,17 @@ class Planner:
         if self._saving and (progress.salt or not request.lora_request):
             progress.save_from(len(hold.hit) * self._units.key if hold else 0)
         if stats := not request.num_preemptions and request.prefill_stats:
+            brought = progress.brought(local, local + tokens)
             progress.tokens_from = {
                 "hbm": stats.num_local_cached_tokens,
-                "dram": tokens,
+                "dram": tokens - sum(brought.values()),
+                **brought,
                 "other": stats.num_external_cached_tokens - tokens,
                 "recompute": stats.num_computed_tokens,
             }
         self.counts.update(lookups=1, hits=tokens > 0, hit_tokens=tokens)
+        if self.events and hold and hold.hit:
+            self.events.offer(progress, 0, progress.whole(len(hold.hit) * self._units.key))
         if tokens and hold:
             self._load(progress, hold.hit, blocks.blocks, local, local + tokens)
         elif hold:
@@ -156,27 +177,34 @@ class Planner:
         offers = state.boundary_state_offloads
         for name in {*due, *offers}:
             if (progress := requests.get(name)) and progress.due != NEVER:
-                pages = progress.states(offers.get(name, ()))
+                pages, start = progress.states(offers.get(name, ())), progress.saved
                 if name in scheduled:
                     pages += progress.filled(self._groups, scheduled[name], state)
-                self._save(step, pages)
+                self._save(step, pages, (progress, start, progress.saved))
         while self._ended:
             self._save(step, self._ended.pop().last_states(self._mambas, self._blocks))
         return step
 
-    def _save(self, step: Step, pages: list[Pages]) -> None:
+    def _save(self, step: Step, pages: list[Pages], saved: Any = None) -> None:
         if held := [self._blocks.blocks[i] for each in pages for i in each.blocks]:
             self._blocks.touch(held)  # so that neither preemption nor an abort frees them
-            step.saves.append(SaveJob(self._add(Job(self._workers, blocks=held)), pages))
+            step.saves.append(SaveJob(self._add(Job(self._workers, None, held, saved)), pages))
 
-    def finished(self, numbers: list[int]) -> None:
-        for number in numbers:
+    def finished(self, done: Done) -> None:
+        for number in done.landed:
+            job = self._jobs[number]
+            job.landed += 1
+            if job.landed == self._workers:
+                self._step.exchanges.append(number)
+        for number in done.jobs:
             job = self._jobs[number]
             job.workers -= 1
             if not job.workers:
                 self._free(self._jobs.pop(number))
                 if job.hit is not None:
                     job.hit.release()
+                if self.events and job.saved:
+                    self.events.offer(*job.saved)
 
     def forget(self, request: Any) -> dict[str, int] | None:
         """Returns where its prompt's tokens came from."""
@@ -184,17 +212,26 @@ class Planner:
         progress = self._requests.pop(request.request_id, None)
         if not progress:
             return None
+        with survived("hint"):
+            last = (
+                request.output_token_ids[-1:] if request.status.name == "FINISHED_STOPPED" else ""
+            )
+            reason = f"{request.get_finished_reason()} {request.stop_reason or last}"
+            self._client.finished(request.request_id, reason, request.num_output_tokens)
         if self._mambas and progress.due != NEVER and progress.saved > request.num_prompt_tokens:
             self._ended.append(progress)
         return progress.tokens_from
 
     def busy(self) -> bool:
-        return bool(self._jobs or self._ended or self._step.drain)
+        publishing = self.events and self.events.busy()
+        return bool(self._jobs or self._ended or self._step.drain or publishing)
 
     def will_free_blocks(self) -> bool:
         return any(b.ref_cnt == 1 for job in self._jobs.values() for b in job.blocks or ())
 
     def close(self) -> None:
+        if self.events:
+            self.events.close()
         self._client.close()
 
     def _named(self) -> list[Space]:

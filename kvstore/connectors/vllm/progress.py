@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..patience import Patience
 from .groups import Group
 from .messages import Pages
 
@@ -30,6 +31,7 @@ class Progress:
     saved: int = 0  # tokens
     due: int = NEVER  # the number of hashes at which there is more to save
     tokens_from: dict[str, int] | None = None
+    patience: Patience | None = None
 
     def whole(self, tokens: int) -> int:
         """The longest prefix of those tokens that has its hashes and may end a hit."""
@@ -44,6 +46,12 @@ class Progress:
         width = len(chosen[0]) if chosen else 1
         keys = np.frombuffer(b"".join(chosen), np.uint8).reshape(-1, width)
         return keys ^ np.frombuffer(self.salt[:width], np.uint8) if self.salt else keys
+
+    def brought(self, start: int, stop: int) -> dict[str, int]:
+        """How many of the tokens between these two each lower tier brought up for it."""
+        each, tiers = self.units.key, self.patience.tiers if self.patience else {}
+        counts = {t: min(b * each, stop) - max(a * each, start) for t, (a, b) in tiers.items()}
+        return {tier: tokens for tier, tokens in counts.items() if tokens > 0}
 
     def save_from(self, tokens: int) -> None:
         self.saved = self.whole(tokens)

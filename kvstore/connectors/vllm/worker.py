@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -18,26 +19,38 @@ from ..engines import finish, survived
 from ..settings import Settings
 from .engine import facts
 from .groups import groups, views
-from .messages import Hello, LoadJob, Step
+from .messages import Done, Hello, LoadJob, Step
 
 log = logging.getLogger("kvstore")
 
 UNNAMED = "unnamed"  # each step brings the namespace
 
 
+@dataclass(eq=False)
+class Loading:
+    jobs: list[LoadJob]
+    loads: list[Load]
+    started: bool  # all of them
+    landed: bool  # the scheduler has been told so, or need not be
+
+
 class Worker:
     def __init__(self, config: Any, cache_config: Any, settings: Settings, layerwise: bool) -> None:
         self._config, self._cache_config, self._layerwise = config, cache_config, layerwise
         self._groups, self._client = groups(config, cache_config), settings.connect()
+        self._settings = settings
+        self._exchange: Any = None
+        if settings.split and config.parallel_config.enable_elastic_ep:
+            raise BadInput('kvstore\'s "split" setting does not work with --enable-elastic-ep')
         self._caches: dict[int, tuple[Cache, tuple[int, int]]] = {}
-        self._loads: list[tuple[list[LoadJob], list[Load], bool]] = []  # and whether all started
-        self._saves: list[tuple[int, list[tuple[Cache, Store]]]] = []
+        self._loads: list[Loading] = []
+        self._saves: list[tuple[int, list[Store]]] = []
         self._awaited: list[Load] = []  # by this step's forward
         self._layers: dict[str, int] = {}
         self._last = 0
         self._unhooked: set[int] = set()  # layers whose hook has never been called
         self._sound = True  # no forward has run on blocks that failed to load
-        self.done: list[int] = []
+        self.done = Done([], [])
         self.bad_blocks: set[int] = set()
         self.counts: dict[str, float] = defaultdict(int)
 
@@ -51,6 +64,8 @@ class Worker:
             _check_hooks(self._layers, modules)
         self._unhooked = set(self._layers.values())
         self._last = max(self._layers.values(), default=0)
+        device = next((each.device for group in found for each in group.values()), "cpu")
+        self._exchange = self._exchange or self._settings.exchange(size, device)
         for group in self._groups:
             if not (tensors := found[group.id]):
                 continue  # its layers are on other pipeline stages
@@ -71,6 +86,9 @@ class Worker:
                 shard=shard,
                 page_size=group.tokens,
                 window=group.window,
+                exchange=self._exchange if copies == size else None,
+                dma=self._settings.dma,
+                pack=self._settings.pack,
             )
             self._caches[group.id] = cache, (copy, copies)
 
@@ -80,6 +98,11 @@ class Worker:
 
     def load(self, step: Step) -> None:
         """Loads that one forward waits for go as one. Others go apart, to end when they can."""
+        for number in step.exchanges:  # on every rank in this step, and in this order
+            for load in (
+                x for each in self._loads if each.jobs[0].number == number for x in each.loads
+            ):
+                load.wait_layer(self._last)
         if step.loads:
             self._name(step)
             for jobs in [step.loads] if self._layerwise else ([job] for job in step.loads):
@@ -95,6 +118,8 @@ class Worker:
     def save(self, step: Step) -> None:
         """Call it after the forward, which the copies then follow."""
         self._wait(self._last)
+        if not self._sound:
+            finish(self._awaited, "load")  # so that this step's output reports the failure
         self._awaited = []
         for job in step.saves:
             self._name(step)
@@ -106,17 +131,22 @@ class Worker:
                         store = cache.store(
                             pages.keys, pages.blocks, parent=pages.parent, split=split
                         )
-                        stores.append((cache, store))
+                        stores.append(store)
 
     def poll(self) -> Any:
         results = KVConnectorTransferResults()
-        for entry in [each for each in self._loads if all(load.done() for load in each[1])]:
+        for entry in self._loads[:]:
+            jobs, loads, started = entry.jobs, entry.loads, entry.started
+            if not entry.landed and all(load.landed() for load in loads):
+                entry.landed = True
+                self.done.landed.append(jobs[0].number)
+            if not (entry.landed and all(load.done() for load in loads)):
+                continue
             self._loads.remove(entry)
-            jobs, loads, started = entry
             failed = not (finish(loads, "load") and started)
             self.counts["load_seconds"] += max((load.seconds for load in loads), default=0)
             self.counts["failed_loads"] += failed * len(jobs)
-            self.done += [job.number for job in jobs]
+            self.done.jobs += [job.number for job in jobs]
             if not self._layerwise:
                 results.finished_recving.add(jobs[0].request)
                 results.failed_recving.update([jobs[0].request] * failed)
@@ -124,17 +154,17 @@ class Worker:
                 self.bad_blocks.update(
                     b for job in jobs for ids in job.blocks.values() for b in ids
                 )
-        while self._saves and all(store.done() for _, store in self._saves[0][1]):
+        while self._saves and all(store.done() for store in self._saves[0][1]):
             number, stores = self._saves.pop(0)
-            self.done.append(number)
-            finish([store for _, store in stores], "store")
-            self.counts["stored_bytes"] += sum(s.copied * c.space.page_bytes for c, s in stores)
-            self.counts["store_seconds"] += max((s.seconds for _, s in stores), default=0)
+            self.done.jobs.append(number)
+            finish(stores, "store")
+            self.counts["stored_bytes"] += sum(store.bytes for store in stores)
+            self.counts["store_seconds"] += max((s.seconds for s in stores), default=0)
         return results
 
     def drain(self) -> None:
-        finish([store for _, stores in self._saves for _, store in stores], "store")
-        finish([load for _, loads, _ in self._loads for load in loads], "load")
+        finish([store for _, stores in self._saves for store in stores], "store")
+        finish([load for each in self._loads for load in each.loads], "load")
 
     def detach(self) -> None:
         while self._caches:
@@ -149,21 +179,25 @@ class Worker:
             cache.namespace = step.namespace
 
     def _start(self, jobs: list[LoadJob]) -> None:
-        loads, started = [], False
-        with survived("load"), ExitStack() as leases:
-            hits = [leases.enter_context(self._client.redeem(job.ticket)) for job in jobs]
+        """Each cache is asked to load even after a failure, as other ranks may await its vote."""
+        loads, hits = [], []
+        with ExitStack() as leases:
+            with survived("load"):
+                hits = [leases.enter_context(self._client.redeem(job.ticket)) for job in jobs]
             for number, (cache, _) in self._caches.items():
-                blocks = [job.blocks[number] for job in jobs]
-                parts = [h.last(cache.space, len(b)) for h, b in zip(hits, blocks, strict=True)]
-                loads.append(cache.load(parts, [block for each in blocks for block in each]))
-                self.counts["loaded_bytes"] += sum(map(len, parts)) * cache.space.page_bytes
-            started = True
-        if not started:
-            finish(loads, "load")  # so that this step's output reports it
-            if self._layerwise:  # queued steps build on this one, and would publish the damage
-                self._sound = False
-                log.error("kvstore saves nothing more from this worker: a layer-wise load failed")
-        self._loads.append((jobs, loads, started))
+                blocks, parts = [job.blocks[number] for job in jobs], []
+                with survived("load"):
+                    parts = [
+                        h.last(cache.space, len(b)) for h, b in zip(hits, blocks, strict=False)
+                    ]
+                with survived("load"):
+                    loads.append(cache.load(parts, [block for each in blocks for block in each]))
+        self.counts["loaded_bytes"] += sum(load.bytes for load in loads)
+        started = len(loads) == len(self._caches)
+        if self._layerwise and not started:  # queued steps build on this one
+            self._sound = False
+            log.error("kvstore saves nothing more from this worker: a layer-wise load failed")
+        self._loads.append(Loading(jobs, loads, started, self._layerwise or not self._exchange))
         self._awaited = loads if self._layerwise else []
 
     def _wait(self, layer: int) -> None:

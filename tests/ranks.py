@@ -1,0 +1,79 @@
+"""Run by test_split.py: eight real ranks on gloo, in groups of 2, 4 and 8."""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from kvstore import BadInput, Cache
+from kvstore.transfer import split
+
+from .layouts import Buffers
+from .support import chain
+
+WORLD, POOL, LAYOUT = 8, sys.argv[1], "uneven layers"
+KEYS = chain("split", 23)
+
+
+def check(cache, target, pages, hit=None):
+    """Loads into wiped slots of this rank's own, a layer at a time. Returns the pages it read."""
+    slots = np.random.default_rng(dist.get_rank()).permutation(24)[:pages]
+    source, expected = Buffers(LAYOUT, seed=0), Buffers(LAYOUT, seed=1)
+    target.copy_slots(expected, range(24), range(24))
+    load = cache.load((hit or cache.match(KEYS))[:pages], slots)
+    expected.copy_slots(source, range(pages), slots)
+    while not load.landed():
+        time.sleep(0.001)
+    read = load.bytes / cache.space.page_bytes
+    assert (target == expected) == load.done() == (read == pages) or pages == 1
+    for layer, (ours, theirs) in enumerate(zip(target.layers, expected.layers, strict=True)):
+        load.wait_layer(layer)
+        assert all(map(torch.equal, ours, theirs))
+    load.wait()
+    assert load.done() and target == expected
+    return read
+
+
+def rank(number, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=number, world_size=WORLD)
+    read, target = {}, Buffers(LAYOUT, seed=1)
+    for ranks in 2, 4, 8:
+        exchange = split.Exchange(ranks, "cpu", least_bytes=2)
+        cache = Cache(target.layers, "m", POOL, timeout=60, exchange=exchange)
+        for pages in 1, 7, 23:
+            read[f"{ranks} ranks, {pages} pages"] = check(cache, target, pages)
+        exchange.memory = exchange.memory[: 2 * ranks * cache.space.page_bytes]
+        read[f"{ranks} ranks, in rounds"] = check(cache, target, 23)
+
+    if number == 3:
+        with pytest.raises(BadInput, match="0 pages in the hit"):
+            cache.load(cache.match(chain("other", 23)), range(23))
+    read["one rank lacks its hit"] = 0 if number == 3 else check(cache, target, 23)
+    read["ranks differ"] = check(cache, target, 22 + number % 2)
+    exchange.least_bytes = 8 * cache.space.page_bytes
+    read["too small"] = check(cache, target, 7)
+    hit = cache.match(KEYS)
+    dist.barrier()
+    if not number:
+        os.kill(int(sys.argv[2]), 9)
+    dist.barrier()
+    read["no daemon"] = check(cache, target, 23, hit)
+    os.write(1, json.dumps(read).encode() + b"\n")
+
+
+torch.set_num_threads(1)
+with Cache(Buffers(LAYOUT, seed=0).layers, "m", POOL) as writer:
+    writer.store(KEYS, range(23)).wait()
+fork = multiprocessing.get_context("fork")
+processes = [fork.Process(target=rank, args=[i, f"{POOL}/.."], daemon=True) for i in range(WORLD)]
+for process in processes:
+    process.start()
+while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
+    time.sleep(0.01)
