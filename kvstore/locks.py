@@ -11,6 +11,7 @@ import struct
 import threading
 import weakref
 from collections import Counter
+from contextlib import suppress
 from typing import ClassVar
 
 from .directory import LOCK, Directory
@@ -22,6 +23,14 @@ DAEMON = 0
 def lease_byte(client: int, number: int) -> int:
     """The byte that a worker holds to keep a hit that it was handed."""
     return 2**62 + (client + number) % 2**61
+
+
+def seize_directory(directory: Directory) -> bool:
+    """Keep out a second daemon, whose pool we would write into if our files were removed."""
+    with suppress(BlockingIOError):
+        fcntl.flock(directory.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 class Locks:

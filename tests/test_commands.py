@@ -168,7 +168,7 @@ def test_a_path_too_long_for_a_socket_works(node):
     ("name", "data", "cause"),
     [
         ("kvstore.pool", b'{"format": 99}', "has format 99"),
-        ("kvstore.records", b"short", "it has 5 bytes"),
+        ("kvstore.arena", b"short", "it has 5 bytes"),
         ("kvstore.spaces", b"[{", "kvstore.spaces is damaged"),
     ],
 )

@@ -20,7 +20,7 @@ from kvstore.directory import SOCKET
 from kvstore.server.service import REST_S
 from kvstore.transfer.cpu import CpuMover
 
-from .support import chain, content, eventually
+from .support import chain, content, eventually, run
 
 PAGE, POOL_PAGES = 4096, 16
 
@@ -232,6 +232,21 @@ def test_a_hit_is_never_loaded_from_another_pool(small, engine):
         with pytest.raises(BadInput, match="another pool"):
             use()
     assert (engine.verify("a", hit), engine.load("b")) == (4, 0)
+
+
+def test_neither_a_daemon_nor_a_client_of_a_removed_pool_touches_the_next_pool(small):
+    old = small.daemon
+    with Client(small.path, timeout=20) as client:
+        old.send_signal(signal.SIGSTOP)
+        for path in small.path.iterdir():
+            path.unlink()
+        second = run("kvstore.server", "--pool", small.path, "--size", "1MiB")
+        assert "already running" in second.stderr
+        old.send_signal(signal.SIGCONT)
+        assert old.wait(20) and "was removed" in old.stderr.read()
+        restart(small)
+        with pytest.raises(Unavailable, match="was replaced"):
+            Engine(client)
 
 
 def test_kills_at_random_moments_give_no_wrong_page_and_lose_none(node):

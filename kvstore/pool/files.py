@@ -32,7 +32,7 @@ from .memory import allocate, cgroup_room, huge_page_size
 
 PART_BYTES = 64 * 2**30
 MAX_PAGES = 2**30
-LEASE_ROOM = 4 * 2**20  # must stay free for lease files
+LEASE_ROOM = 16 * 2**20  # must stay free for lease files
 BYTES_A_PAGE = 128  # of metadata, in the records and in the daemon together
 HUGETLBFS_FIX = (
     "it must be yours to write, and have that much in free huge pages (sysctl vm.nr_hugepages)"

@@ -194,10 +194,10 @@ class Index:
         assert (heads & (children == 0))[queued].all(), "only leaves may be evicted"
         assert queued.sum() == sum(heap.count for heap in self._heaps)
         assert self.pins == self.pinned().sum()
-        tallies, spaces = self._spaces.tallies, self.records["space"]
+        tallies, spaces, used = self._spaces.tallies, self.records["space"], self.in_use()
         for name, pages, weights in (
             ("pages", self.published(), np.ones(count)),
-            ("bytes", self.in_use(), self.records["size"]),
+            ("bytes", used[self.links["family"][used] >= 0], self.records["size"]),
         ):
             counted = np.bincount(spaces[pages], weights[pages], len(tallies))
             assert (counted == tallies[name]).all(), f"the tally of {name} is wrong"

@@ -8,9 +8,9 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from ..directory import RECORDS, Directory, lease_name
+from ..directory import Directory, lease_name
 from ..errors import Error
-from .index import RECORD, Pages
+from .index import Pages
 
 HELD = np.dtype([("offset", "<i8"), ("size", "<u4"), ("page", "<i4")])  # `page` for the seal
 SUMS = struct.Struct("<QQ")  # of the entries, and of the records that are not yet sealed
@@ -23,11 +23,9 @@ def _sum(held: NDArray[np.void]) -> int:
 class Leases:
     """Open them before the index: they mend the records that they hold."""
 
-    def __init__(self, directory: Directory, max_pages: int) -> None:
-        self._directory = directory
-        records = directory.map(RECORDS, max_pages * RECORD.itemsize, populate=True)
-        self._records = np.frombuffer(records, RECORD)
-        self._places = np.frombuffer(records, HELD, offset=32)  # every fourth is a record's
+    def __init__(self, directory: Directory, records: NDArray[np.void]) -> None:
+        self._directory, self._records = directory, records
+        self._places = records.view(HELD)[2:]  # every fourth is a record's offset, size and seal
         self.by_client: dict[int, dict[int, Pages]] = {}
         for client, number in directory.leases():
             data = directory.file(lease_name(client, number)).read_bytes()

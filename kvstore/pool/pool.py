@@ -1,5 +1,6 @@
 """What the daemon decides: which pages are hits, where new ones go, and who holds them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -45,13 +46,14 @@ class Pool:
         quotas: Mapping[str, int] | None = None,
     ) -> None:
         self.directory, self.header = directory, (header := directory.header())
-        records = directory.map(RECORDS, header.max_pages * RECORD.itemsize, populate=True)
-        self.spaces = Spaces(directory, quotas or {})
+        self.spaces, size = Spaces(directory, quotas or {}), header.max_pages * RECORD.itemsize
+        with os.fdopen(directory.open(RECORDS), "rb") as file:
+            if os.fstat(file.fileno()).st_size < size:  # the pages that were cut off are misses
+                os.posix_fallocate(file.fileno(), 0, size)
+        records = np.frombuffer(directory.map(RECORDS, size, populate=True), RECORD)
         self.history = History(header.max_pages, eviction)
-        self.leases = Leases(directory, header.max_pages)
-        self.index = Index(
-            np.frombuffer(records, RECORD), self.spaces, self.leases.pages(), self.history
-        )
+        self.leases = Leases(directory, records)
+        self.index = Index(records, self.spaces, self.leases.pages(), self.history)
         self.room = Room(header, self.index, directory.map(ARENA, header.capacity))
 
     def match(

@@ -13,7 +13,7 @@ import zmq
 
 from ..directory import HEADER, SOCKET, Directory, PathLike
 from ..errors import BadInput, Error
-from ..locks import DAEMON, Locks
+from ..locks import DAEMON, Locks, seize_directory
 from ..pool import files
 from ..pool.eviction import POLICIES
 from ..pool.pool import Pool
@@ -54,7 +54,7 @@ class Daemon:
         if size is None:
             directory.header()
         self._locks = locks = Locks.of(directory, create=True)
-        if not locks.seize(DAEMON):
+        if not (seize_directory(directory) and locks.seize(DAEMON)):
             raise Error(
                 f"another kvstore-server is already running on {path}; "
                 "stop it first, or choose another --pool"
@@ -109,6 +109,11 @@ class Daemon:
         service, reaped = self._service, 0.0
         while not stopping():
             if (now := time.monotonic()) - reaped >= TICK_S:
+                if self._locks.removed:
+                    raise Error(
+                        f"the pool at {self._directory.path} was removed; "
+                        "start kvstore-server again, and then restart the engines"
+                    )
                 with self._busy:
                     service.reap(reaped := now)
             try:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from .. import mapping
 from ..directory import ARENA, Directory, Header
+from ..errors import Unavailable
 
 _mapped: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
 
@@ -17,6 +18,8 @@ class Arena:
     def __init__(self, directory: Directory, header: Header) -> None:
         with directory.sized(ARENA, header.capacity) as fd:
             self.memory = mapping.aligned(fd)[: header.capacity]
+        if directory.header().id != header.id:
+            raise Unavailable(f"the pool at {directory.path} was replaced; open a new client")
         mapping.populate(self.memory)
         self.address: int = self.memory.ctypes.data
         self.part_bytes = header.part_bytes

@@ -134,6 +134,7 @@ class Engine:
         self.load_held()
         with group.cache.match(keys) as hit:
             group.verify(keys, hit, self._row)
+        self._held = self._open = None
 
     def fork(self):
         """The parent waits to be killed. The child finds its client refused, takes over its hit

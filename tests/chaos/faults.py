@@ -1,7 +1,6 @@
 """The faults. To add one, write a function of the campaign that leaves every process running."""
 
 import os
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -44,12 +43,11 @@ def kill_in(c, members, phase, how):
     return member
 
 
-def refused(c, cause, *changes):
-    """A daemon that must not start, and must say why."""
-    c.launch_daemon(*changes)
+def ended(c, cause):
+    """The daemon must give up by itself, and say why."""
     c.daemon.process.join(HANG_S)
     if not c.daemon.process.exitcode or cause not in c.log.read_text():
-        raise Failure(f"the daemon did not refuse with {cause!r}: {c.log.read_text()}")
+        raise Failure(f"the daemon did not end with {cause!r}: {c.log.read_text()}")
     c.daemon.kill()
 
 
@@ -224,10 +222,7 @@ def damage_records(c):
 @fault(2, spares_daemon=False)
 def cut_the_records_short(c):
     def damage(path):
-        size = path.stat().st_size
-        os.truncate(path, c.random.randrange(size // 8))
-        refused(c, "is damaged")
-        os.truncate(path, size)
+        os.truncate(path, c.random.randrange(path.stat().st_size // 8))
         return 0
 
     damaging(c, damage)
@@ -245,7 +240,8 @@ def run_another_protocol(c):
 @fault(1, spares_daemon=False)
 def run_another_format(c):
     c.kill(c.daemon, "the daemon at a random moment")
-    refused(c, "has format", daemon.another_format)
+    c.launch_daemon(daemon.another_format)
+    ended(c, "has format")
     c.start_daemon()
 
 
@@ -256,10 +252,11 @@ def replace_the_pool(c):
     c.tell(c.engines, "hold")
     c.stop(c.daemon)
     for path in c.pool.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        path.unlink()
     if c.random.random() < 0.5:  # else it is a mount point, which stays
         c.pool.rmdir()
-    c.daemon.kill()
+    c.daemon.os.resume()
+    ended(c, "was removed")
     only_misses(c)
     c.start_daemon()
     c.churn()
