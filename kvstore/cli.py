@@ -14,14 +14,14 @@ from .connectors.cli import args
 from .doctor.cli import doctor
 from .pool import files
 from .record.cli import record
-from .replay.cli import replay, traces
+from .replay.cli import profile, replay, traces
 from .report.cli import report
 from .sizes import size_text
 
 TIMEOUT_S = 10.0
 
 
-@click.group(commands=[args, doctor, record, replay, report, traces])
+@click.group(commands=[args, doctor, profile, record, replay, report, traces])
 @options.version_option
 def main() -> None:
     """Manage this node's KV cache pool, and replay traces to see what it gains."""

@@ -25,6 +25,7 @@ SEARCHING = -1
 
 COUNTERS = {  # for each namespace
     "lookups": "Lookups. Those with one request id count once.",
+    "hints": "Those whose end an engine reported, for eviction.",
     "hit_pages": "Pages that lookups found in DRAM.",
     "hit_tokens": "Their tokens.",
     "miss_pages": "Pages that lookups did not find in DRAM.",

@@ -38,6 +38,12 @@ def node():
     yield from _node()
 
 
+@pytest.fixture
+def second():
+    """Another node."""
+    yield from _node()
+
+
 @pytest.fixture(scope="class")
 def class_node():
     yield from _node()

@@ -153,6 +153,10 @@ def flush(node):
         client.flush()
 
 
+def counts(node):
+    return node.status().namespaces[-1].counts
+
+
 def settled(node, pages):
     """Wait until the pool has at least that many pages, and no copy is under way."""
     eventually(lambda: (now := node.status()).pages >= pages and not now.leased_pages)

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from kvstore import BadInput, Cache
-from kvstore.transfer import split
+from kvstore.transfer import mover, split
 
 from .layouts import Buffers
 from .support import chain
 
-WORLD, POOL, LAYOUT = 8, sys.argv[1], "uneven layers"
+WORLD, POOL, LAYOUT = 8, sys.argv[1], "mla"
 KEYS = chain("split", 23)
 
 
@@ -32,9 +32,9 @@ def check(cache, target, pages, hit=None):
         time.sleep(0.001)
     read = load.bytes / cache.space.page_bytes
     assert (target == expected) == load.done() == (read == pages) or pages == 1
-    for layer, (ours, theirs) in enumerate(zip(target.layers, expected.layers, strict=True)):
+    for layer in range(len(target.layers)):
         load.wait_layer(layer)
-        assert all(map(torch.equal, ours, theirs))
+        assert torch.equal(target.storage[layer], expected.storage[layer])
     load.wait()
     assert load.done() and target == expected
     return read
@@ -69,6 +69,7 @@ def rank(number, folder):
 
 
 torch.set_num_threads(1)
+mover.GROUP_BYTES = 1  # so that each layer is exchanged alone
 with Cache(Buffers(LAYOUT, seed=0).layers, "m", POOL) as writer:
     writer.store(KEYS, range(23)).wait()
 fork = multiprocessing.get_context("fork")

@@ -1,6 +1,7 @@
 """Real daemons with a disk tier. The pool holds 256 pages."""
 
 import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ from kvstore.protocol import Write
 from kvstore.space import PACKED, RAW, Space, decode
 from kvstore.transfer.arena import Arena
 
-from .support import chain, content, eventually
+from .support import chain, content, eventually, run
 from .tiers import Engine, destroy, ended, start
 
 A, B = chain("a", 100), chain("b", 100)
@@ -166,3 +167,17 @@ def test_a_flush_reaches_a_tier_that_was_away_and_only_once(node, disk, monkeypa
         node.kill()
         start(node, *disk)
         assert engine.load(B)[0] == 100
+
+
+def test_a_daemon_is_warm_when_ready_and_finishes_its_puts_when_stopped(node, disk):
+    started = run("kvstore.server", "--pool", node.path, "--size", "1MiB", "--detach", *disk)
+    node.children.append(daemon := psutil.Process(int(started.stdout.split()[-1])))
+    with Engine(node.path) as engine:
+        engine.store(A)
+        for process in *daemon.children(), daemon:  # as a service manager does
+            process.send_signal(signal.SIGTERM)
+    eventually(lambda: ended(daemon))
+    node.children.clear()
+    assert not run("kvstore", "destroy", "--pool", node.path).returncode
+    with Engine(node.start("1MiB", *disk).path) as engine:
+        assert engine.load(A) == (100, {"disk": (0, 100)})

@@ -18,7 +18,7 @@ class Lookups:
     """The ranks of one request, and its repeats, count as one lookup with its longest hit."""
 
     visit: int = 0
-    seen: bool = False
+    namespace: str = ""  # once it has been counted
     counted: dict[str, int] = field(default_factory=dict)
 
 
@@ -38,6 +38,13 @@ class Counts:
                 self._requests.popitem(last=False)
         return self._requests[request_id]
 
+    def finished(self, request_id: str) -> int:
+        """The request's visit, for the first rank that reports its end, and otherwise 0."""
+        if not ((request := self._requests.pop(request_id, None)) and request.namespace):
+            return 0
+        self.add(request.namespace, "hints", 1)
+        return request.visit
+
     def add(self, namespace: str, name: str, amount: int) -> None:
         self._of(namespace)[name] += amount
 
@@ -53,8 +60,9 @@ class Counts:
         counts, counted = self._of(match.spaces[0].namespace), request.counted
         found = {tier: min(stop, length) - start for tier, (start, stop) in ranges.items()}
         found["hit"] = length - sum(max(pages, 0) for pages in found.values())
-        if not request.seen:
-            request.seen, found["miss"] = True, len(match.keys) - found["hit"]
+        if not request.namespace:
+            request.namespace = match.spaces[0].namespace
+            found["miss"] = len(match.keys) - found["hit"]
             counts["lookups"] += 1
             self._lookups += 1
         tokens = gcd(*(space.page_size for space in match.spaces))

@@ -101,8 +101,11 @@ class Daemon:
                 self._service = Service(self.pool, self._locks, lower, serving.client_clock)
                 if self.metrics:
                     self.metrics.start()
+                started = lower.started()  # the tiers are clients, so they need answers too
+                self._answer_all(socket, lambda: started() or stopping())
                 ready()
                 self._answer_all(socket, stopping)
+                self._answer_all(socket, lower.stop())
             path.unlink(missing_ok=True)
 
     def _answer_all(self, socket: "zmq.Socket[bytes]", stopping: Callable[[], bool]) -> None:

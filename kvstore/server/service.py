@@ -87,7 +87,7 @@ class Service:
             self._counts.add(note.namespace, "loaded_bytes", note.bytes)
             return
         self._tick(now, note.now)
-        visit = self._counts.request(note.request_id).visit
+        visit = self._counts.finished(note.request_id)
         self._pool.history.finish(visit, note.reason, note.output_tokens, self._time)
 
     def _answer(self, body: p.Body, lease: LeaseId, now: float) -> object:

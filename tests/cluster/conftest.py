@@ -2,7 +2,6 @@ import pytest
 
 from bench.network import loopback_only
 
-from ..conftest import _node
 from .mooncake import Mooncake
 
 
@@ -10,11 +9,6 @@ from .mooncake import Mooncake
 def network():
     with loopback_only():
         yield
-
-
-@pytest.fixture
-def second():
-    yield from _node()
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import delay
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
+from kvstore import Client
+
 delay.seconds = 0.02
 
 
@@ -22,3 +24,8 @@ class Extension:
 
     def init_delay(self, seconds):
         delay.seconds = float(seconds)
+
+    def init_lost_hits(self):
+        """From now on, rank 1 cannot take the hits that it is handed."""
+        if self.rank:
+            Client.redeem = None

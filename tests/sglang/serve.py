@@ -72,7 +72,12 @@ def add_test_hooks():
     from sglang.srt.runtime_context import get_parallel
 
     delay.seconds = 0.02
-    for owner, name in (Client, "match_all"), (Cache, "load"), (Cache, "store"):
+    for owner, name in (
+        (Client, "match_all"),
+        (Cache, "load"),
+        (Cache, "_offsets"),
+        (Cache, "store"),
+    ):
 
         @around(owner, name)  # a test names in a file the call that is to fail on rank 1
         def _(call, *args, **kwargs):
