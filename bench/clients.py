@@ -4,9 +4,11 @@ Each reader looks up and leases a short prompt. Each writer stores a new turn, l
 checks it. Both pause for random times. Pages are cut to 4 KiB, so the load is on the daemon.
 """
 
+import gc
 import multiprocessing
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from threading import BrokenBarrierError
@@ -24,7 +26,8 @@ from .ours import Kvstore
 from .shapes import SHAPES, Case, Shape
 
 PIECE = 4096
-PATIENCE_S = 90
+BARE_SHARE = 0.2  # of a reader's calls go to the baseline
+SETTLE_S, PATIENCE_S = 0.2, 90
 
 
 class Traffic(NamedTuple):
@@ -36,13 +39,30 @@ class Traffic(NamedTuple):
     seconds: float
 
 
-def _ticks(contender: Contender, rate: float, seconds: float) -> Iterator[None]:
-    """Poisson arrivals, which do not slow down when a call does."""
-    due = time.perf_counter()
-    end = due + seconds
-    while (due := due + contender.random.exponential(1 / rate)) < end > time.perf_counter():
-        time.sleep(max(due - time.perf_counter(), 0))
-        yield
+Samples = dict[str, list[float]]
+
+
+def _read(contender: Contender, keys: Any, bare: Callable[[], float], seen: Samples) -> None:
+    if contender.random.random() < BARE_SHARE:
+        seen["bare"].append(bare())
+        return
+    began = time.perf_counter()
+    with contender.match(keys) as hit:
+        seen["lookup"].append(time.perf_counter() - began)
+        seen["found"].append(hit is not None)
+
+
+def _write(contender: Contender, seen: Samples) -> None:
+    buffers = contender.buffers
+    keys, source, target = contender.keys(buffers.case.pages), buffers.slots(), buffers.slots()
+    buffers.fill()
+    contender.store(keys, source)()
+    buffers.wipe()
+    with contender.match(keys) as hit:
+        if hit is not None:
+            contender.load(hit, target).wait()
+            buffers.check(source, target)
+            seen["kept"].append(True)
 
 
 def _inherit(*shared: Any) -> None:
@@ -50,36 +70,26 @@ def _inherit(*shared: Any) -> None:
     _shared = shared
 
 
-def _client(number: int) -> dict[str, list[float]]:
+def _client(number: int) -> Samples:
     contender, case, traffic, address, barrier = _shared
     contender.random, writer = np.random.default_rng([2, number]), number < traffic.writers
     case = case if writer else case._replace(pages=traffic.pages)
-    seen: dict[str, list[float]] = {"lookup": [], "bare": [], "found": [], "kept": []}
+    seen: Samples = defaultdict(list)
     try:
         with contender.attached(case) as buffers, echo.client(address, case.pages) as bare:
             buffers.fill()
-            bare()
+            contender.grow(keys := contender.keys(case.pages), buffers.slots())
+            act = partial(_write, contender) if writer else partial(_read, contender, keys, bare)
+            rate = traffic.stores if writer else traffic.lookups / (1 - BARE_SHARE)
+            for _ in range(2):  # a forked process faults on each page that it first writes to
+                act(defaultdict(list))
+                bare()
             barrier.wait()
-            contender.store(keys := contender.keys(case.pages), source := buffers.slots())()
-            with contender.match(keys):
-                barrier.wait()
-            for _ in _ticks(contender, traffic.stores, traffic.seconds) if writer else ():
-                buffers.fill()
-                contender.store(keys := contender.keys(case.pages), source)()
-                buffers.wipe()
-                with contender.match(keys) as hit:
-                    seen["kept"].append(hit is not None)
-                    if hit is not None:
-                        contender.load(hit, target := buffers.slots()).wait()
-                        buffers.check(source, target)
-            for _ in () if writer else _ticks(contender, 1.25 * traffic.lookups, traffic.seconds):
-                if contender.random.random() < 0.2:
-                    seen["bare"].append(bare())
-                    continue
-                began = time.perf_counter()
-                with contender.match(keys) as hit:
-                    seen["lookup"].append(time.perf_counter() - began)
-                    seen["found"].append(hit is not None)
+            due = time.perf_counter() + SETTLE_S
+            end = due + traffic.seconds
+            while (due := due + contender.random.exponential(1 / rate)) < end > time.perf_counter():
+                time.sleep(max(due - time.perf_counter(), 0))
+                act(seen)
             barrier.wait()  # leaving is work, which others must not wait behind
     except BaseException:
         barrier.abort()
@@ -93,6 +103,7 @@ def measure(traffic: Traffic, contender: Contender, case: Case) -> Figures:
     if isinstance(contender, Kvstore):  # its pool starts full, so that every store evicts
         with contender.attached(case):
             contender.prepare()
+    gc.freeze()  # or a collection in a client copies all the memory that it shares
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(traffic.clients, timeout=traffic.seconds + PATIENCE_S)
     with echo.server() as address:
@@ -102,7 +113,8 @@ def measure(traffic: Traffic, contender: Contender, case: Case) -> Figures:
     for future in futures:  # the cause first, and not the barrier that it broke
         if not isinstance(future.exception(), BrokenBarrierError):
             future.result()
-    seen = {name: [x for f in futures for x in f.result()[name]] for name in futures[0].result()}
+    names = "lookup", "bare", "found", "kept"
+    seen = {name: [x for future in futures for x in future.result()[name]] for name in names}
     figures = {
         f"{name} p{q}": float(np.percentile(seen[name], q))
         for name in ("lookup", "bare")
@@ -134,8 +146,8 @@ POSITIVE = click.FloatRange(0, min_open=True)
 
 @click.option("--clients", type=click.IntRange(2, 256), default=64, help="Processes.")
 @click.option("--writers", type=click.IntRange(1), help="Of those.  [default: a quarter]")
-@click.option("--lookups", type=POSITIVE, default=20, help="A second, by each reader.")
-@click.option("--stores", type=POSITIVE, default=5, help="A second, by each writer.")
+@click.option("--lookups", type=POSITIVE, default=5, help="A second, by each reader.")
+@click.option("--stores", type=POSITIVE, default=2, help="A second, by each writer.")
 @click.option("--pages", type=click.IntRange(1, 1024), default=16, help="In a lookup.")
 @click.option("--tokens", type=click.IntRange(1, 2**20), default=3072, help="In a store.")
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=10)

@@ -132,7 +132,13 @@ def measure(rounds: int, contender: Contender, case: Case) -> Figures:
             buffers.wipe()
             pages = 4 * len(spare[0])
             slots = [np.resize(s, g.pages(pages)) for s, g in zip(spare, groups, strict=True)]
-            with repeating(lambda: contender.store(contender.keys(pages), slots)(), 0):
+
+            def store() -> None:
+                contender.store(contender.keys(pages), slots)()
+
+            half = seconds(store) / 2
+            with repeating(store, 0):
+                time.sleep(half)  # so that the load finds one under way
                 busy = seconds(lambda: contender.load(hit, target).wait())
         return {"without stores": idle, "beside stores": busy}
 
