@@ -7,8 +7,10 @@ import shlex
 import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -261,6 +263,45 @@ def check_hits_are_exact_and_zeros_are_not(server, node):
     assert wrong.from_pool == 672 and not wrong.equals(cold)
     server.forget()
     flush(node)
+
+
+def check_a_stall_costs_one_wait_and_restarts_cost_no_token(server, node):
+    prompts = [prompt(seed, 100) for seed in range(30, 34)]
+    cold, hits, done = [server.ask(each, 2) for each in prompts], [], threading.Event()
+
+    def ask(number):
+        answer = server.ask(prompts[number], 2)
+        assert answer.equals(cold[number])
+        return answer
+
+    server.forget()
+    before = node.status().lookups
+    node.daemon.send_signal(signal.SIGSTOP)
+    try:
+        stalled = [ask(number) for number in range(4)]
+    finally:
+        node.daemon.send_signal(signal.SIGCONT)
+    print("first tokens beside a stalled daemon:", [f"{each.seconds:.2f} s" for each in stalled])
+    eventually(lambda: node.status().lookups > before)
+    assert node.status().lookups == before + 1  # a lookup that is not sent is not waited for
+
+    def traffic():
+        while not done.is_set():
+            server.forget()
+            hits.extend(each for each in threads.map(ask, range(4)) if each.from_pool)
+
+    with ThreadPoolExecutor(3) as threads:
+        running = threads.submit(traffic)
+        try:
+            for _ in range(2):
+                eventually(lambda: running.done() or node.status().leased_pages, 60)
+                node.kill()
+                node.start("64MiB")
+            seen = len(hits) + 4  # more than the round that is under way can give
+            eventually(lambda: running.done() or len(hits) > seen, 60)
+        finally:
+            done.set()
+        running.result()
 
 
 def check_the_pool_answers_as_hbm_does(server, node):

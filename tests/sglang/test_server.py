@@ -15,6 +15,7 @@ from bench.network import loopback_only
 from ..engines import (
     SMOLLM2,
     adapter,
+    check_a_stall_costs_one_wait_and_restarts_cost_no_token,
     check_hits_are_exact_and_zeros_are_not,
     check_the_pool_answers_as_hbm_does,
     flush,
@@ -141,6 +142,9 @@ class TestLlama:
         node.start("64MiB")
         back = server.ask(prompts[-1])
         assert back.from_pool == 384 and back.equals(cold[-1])
+
+    def test_a_stalled_daemon_and_restarts_in_mid_traffic(self, server, node):
+        check_a_stall_costs_one_wait_and_restarts_cost_no_token(server, node)
 
     @pytest.mark.parametrize(
         "seed, fields",

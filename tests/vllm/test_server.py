@@ -10,6 +10,7 @@ import pytest
 from ..engines import (
     SMOLLM2,
     adapter,
+    check_a_stall_costs_one_wait_and_restarts_cost_no_token,
     check_hits_are_exact_and_zeros_are_not,
     check_the_pool_answers_as_hbm_does,
     flush,
@@ -137,6 +138,9 @@ class TestLlama:
         node.start("64MiB")
         back = server.ask(prompts[-1], 2)
         assert back.from_pool == 96 and back.equals(cold[-1])
+
+    def test_a_stalled_daemon_and_restarts_in_mid_traffic(self, server, node):
+        check_a_stall_costs_one_wait_and_restarts_cost_no_token(server, node)
 
     def test_sglang_uses_the_same_daemon_meanwhile(self, server, node, tmp_path):
         model, tokens = server.log.with_name("model"), prompt(8, 200)
