@@ -30,3 +30,29 @@ def growing(folder, sessions=1, requests=8, blocks=4, pause=0.0, extra=5):
         calls = [call(pause * i, range(blocks + i), extra, 0) for i in range(requests)]
         (folder / f"{name}.json").write_text(json.dumps(weka(*calls)))
     return folder
+
+
+def with_tokenizer(model):
+    """SGLang's OpenAI endpoint needs one, even for prompts of token ids."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(512)}, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(model)
+    return model
+
+
+def check_a_live_replay_agrees_with_the_daemon(server, node, folder):
+    """Four sessions take turns, and their prompts do not all fit in the server's own cache."""
+    traces = growing(folder / "traces", sessions=4, requests=3, blocks=56, pause=4)
+    options = "--whole", "--concurrency", 4, "--scale", 0.25, "--pool", node.path
+    url = f"http://127.0.0.1:{server.port}"
+    (run,) = replay(traces, "--url", url, *options)["runs"]
+    found = run["tokens_from"]
+    assert (run["requests"], run["success_rate"], run["output_tokens"]) == (12, 1, 24)
+    assert found["dram"] == run["daemon_tokens"] > 0 and run["link_bytes"] == found["dram"] * 2048
+    assert 0.5 * run["reusable_tokens"] < found["hbm"] + found["dram"] <= run["reusable_tokens"]
+    assert run["queue_depth"] is not None
+    too_long = growing(folder / "long", requests=1, blocks=100)
+    (check,) = replay(too_long, "--url", url, status=1)["validation"]
+    assert check["failures"]["context_overflow"] == 1, check["problems"]
