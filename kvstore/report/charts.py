@@ -126,7 +126,7 @@ def _labels(runs: list[Run], points: Figure) -> list[str]:
     places = np.transpose([points["x"], points["y"]])
     labels: list[list[str]] = [[] for _ in runs]
     for run, place in zip(runs, places, strict=True):
-        near = (abs(places - place) <= places.max(axis=0) * [0.04, 0.15]).all(axis=1)
+        near = (abs(places - place) <= places.max(axis=0) * 0.05).all(axis=1)
         labels[near.argmax()].append(str(run.concurrency))
     return [", ".join(label) for label in labels]
 

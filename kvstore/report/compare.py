@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from ..replay import answer
 from ..replay.results import SOURCES, Result, Run
 
 UNKNOWN = "unknown"
@@ -114,16 +116,13 @@ class Comparison:
 
     def at_equal_concurrency(self) -> Iterator[str]:
         for before, after in self.pairs():
-            earlier = {run.concurrency: run.ttft_s for run in before.runs}
-            for run in reversed(after.runs):
-                old, new = earlier.get(run.concurrency), run.ttft_s
-                if old and old.p50 and old.p90 and new.p50 and new.p90:
-                    yield (
-                        f"At concurrency {run.concurrency}, TTFT goes from {before.name} to "
-                        f"{after.name}: p50 {_change(old.p50, new.p50)}, "
-                        f"p90 {_change(old.p90, new.p90)}."
-                    )
-                    break
+            earlier = {run.concurrency: replace(run, setup=before.name) for run in before.runs}
+            said = [
+                answer.compare(earlier[run.concurrency], replace(run, setup=after.name))
+                for run in after.runs
+                if run.concurrency in earlier
+            ]
+            yield from list(filter(None, said))[-1:]
 
     def answer(self) -> list[str]:
         if len(self.results) == 1:
@@ -157,8 +156,9 @@ def sources(runs: list[Run]) -> dict[str, str]:
 
 
 def share(run: Run, source: str) -> float | None:
-    tokens = run.tokens_from.get(source, None if run.tokens_from.get(UNKNOWN) else 0)
-    return tokens / run.input_tokens if tokens is not None and run.input_tokens else None
+    """A source that only other runs have is unknown too, if any of this run's tokens are."""
+    hidden = source not in run.tokens_from and run.tokens_from.get(UNKNOWN)
+    return None if hidden else answer.share(run, source)
 
 
 def flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -176,8 +176,3 @@ def figure(value: float | None, unit: str = "") -> str:
     if value >= 100:
         return f"{value:,.0f}{unit}"
     return np.format_float_positional(value, 3, fractional=False, trim="-") + unit
-
-
-def _change(old: float, new: float) -> str:
-    ratio = f"{old / new:,.2f}x faster" if new <= old else f"{new / old:,.2f}x slower"
-    return f"{figure(old)} s to {figure(new)} s ({ratio})"
