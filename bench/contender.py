@@ -84,6 +84,10 @@ class Contender(ABC):
     def load(self, hit: Any, slots: Slots) -> Loading:
         """Start a load."""
 
+    def placement(self, hit: Any) -> dict[str, float]:
+        """How a hit's pages lie in its memory, if it tells."""
+        return {}
+
     @contextmanager
     def hit(self, keys: Any) -> Iterator[Any]:
         with self.match(keys) as hit:

@@ -42,12 +42,12 @@ OURS = "kvstore"
 ENTRIES = {
     OURS: Entry("bench.ours:Kvstore"),
     "kvstore-dma": Entry("bench.ours:KvstoreDma", ("cuda",)),
+    "kvstore-pack": Entry("bench.ours:KvstorePack", ("cuda",)),
     "mooncake": Entry("bench.peers.mooncake:Mooncake", peer="mooncake"),
     "lmcache": Entry("bench.peers.lmcache:LMCache", peer="lmcache"),
     "pegaflow": Entry("bench.peers.pegaflow:PegaFlow", ("cuda",), "pegaflow"),
     "pegaflow-blocks": Entry("bench.peers.pegaflow:PegaFlowBlocks", ("cuda",), "pegaflow"),
 }
-PATIENCE_S = 120  # for a contender to start, and for each case
 FAULT = re.compile(r"^(?:[\w.]*(?:Error|Exception)|Timeout|Fatal).*", re.MULTILINE)
 QUIET = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING"}
 # Or glibc unmaps LMCache's temporary tensors, and page faults halve its rate on a CPU.
@@ -87,14 +87,26 @@ def contest_options(run: Any) -> Any:
         help="The other contenders. Repeatable.  [default: all that are installed]",
     )
     capacity = click.option("--pool-size", type=size, help="[default: to suit the largest case]")
-    return against(peers.folder_option(capacity(run)))
+    patience = click.option(
+        "--patience",
+        type=click.IntRange(1),
+        default=120,
+        help="Seconds for a case, after which another contender is ended as hung.",
+    )
+    return against(peers.folder_option(capacity(patience(run))))
 
 
 class Contest:
     def __init__(
-        self, device: str, against: tuple[str, ...], folder: Path, pool_size: int | None
+        self,
+        device: str,
+        against: tuple[str, ...],
+        folder: Path,
+        pool_size: int | None,
+        patience: int,
     ) -> None:
         self.device, self._folder, self._capacity = device, folder, pool_size
+        self._patience = patience
         self._notes: list[Row] = []
         self._others = [name for name in against if name != "none"]
         for name in self._others:
@@ -160,7 +172,7 @@ class Contest:
             ) as worker,
         ):
             try:
-                worker.stdin.write(pickle.dumps(job))
+                worker.stdin.write(pickle.dumps((self._patience, job)))
                 worker.stdin.close()
                 with suppress(EOFError):
                     for _ in job[-1]:
@@ -223,15 +235,16 @@ def _outcomes(
 
 
 def _work() -> None:
-    job, answers = pickle.load(sys.stdin.buffer), os.fdopen(os.dup(1), "wb", buffering=0)
+    patience, job = pickle.load(sys.stdin.buffer)
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # peers print
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
-    faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
+    faulthandler.dump_traceback_later(patience, exit=True)
     with loopback_only() if ENTRIES[job[0]].peer else nullcontext():
         for outcome in _outcomes(*job):
             answers.write(pickle.dumps(outcome))
-            faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
+            faulthandler.dump_traceback_later(patience, exit=True)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,11 @@ from kvstore import Cache, Client, Hit
 from kvstore.keys import Keys
 from kvstore.protocol import Write
 from kvstore.replay.daemon import temporary_pool
+from kvstore.space import PACKED, RAW, decode
 
 from .buffers import Slots
-from .contender import Contender, Loading
+from .contender import Contender, Loading, Unsupported
+from .shapes import Group
 
 TURN_TOKENS = 3072  # the mean; turns are geometric
 SESSIONS, TURNOVERS = 8, 3
@@ -38,19 +40,23 @@ class Kvstore(Contender):
 
     def attach(self, stack: ExitStack) -> None:
         self._client = client = stack.enter_context(Client(self._pool, TIMEOUT_S))
-        self._caches = []
+        self._caches, dtype = [], torch.bfloat16 if self.shape.bf16 else torch.uint8
         stack.callback(self._caches.clear)
         for g, group in enumerate(self.shape.groups):
             options = {"page_size": self.shape.page_size, "window": int(group.window)}
-            cache = Cache(self.buffers.layers(g), "bench", client, **options, **self.OPTIONS)
+            layers = {i: [t.view(dtype) for t in ts] for i, ts in self.buffers.layers(g).items()}
+            cache = Cache(layers, "bench", client, **options, **self.OPTIONS)
             self._caches.append(stack.enter_context(cache))
         self._spaces = [cache.space for cache in self._caches]
         self._positions = [{name: i for i, name in enumerate(g.layers)} for g in self.shape.groups]
         self._tails, self._churned = [self.keys(0)] * SESSIONS, False
         self._turn = max(TURN_TOKENS // self.shape.page_size, 1)
-        self._pages = self.capacity // self._spaces[0].room
+        self._room = self._spaces[0].room_as(PACKED if self._spaces[0].packed_bytes else RAW)
+        self._pages = self.capacity // self._room
 
     def prepare(self) -> None:
+        if not self._churned:
+            self._client.flush()  # of the last case's pages
         left = self.buffers.case.bytes if self._churned else TURNOVERS * self.capacity
         while left > 0:
             left -= self._other_turn(max(self._turn, self._pages // MOST_TURNS))
@@ -64,8 +70,9 @@ class Kvstore(Contender):
         chain = np.concatenate([self._tails[lane], keys])
         self._tails[lane] = keys[:0] if ends else keys[-1:]
         for space, group in zip(self._spaces, self.shape.groups, strict=True):
+            encoding = PACKED if space.packed_bytes else RAW
             write = Write(space, Keys.pack(chain), len(chain) - group.pages(len(keys)), len(chain))
-            if lease := self._client.reserve(write).lease:
+            if lease := self._client.reserve(write, len(chain) > len(keys), encoding).lease:
                 self._client.commit(write, lease)
         return self.shape.bytes(len(keys))
 
@@ -83,7 +90,7 @@ class Kvstore(Contender):
                 if not cache.space.window:
                     parent = keys[start - 1] if start else None
                     cache.store(keys[start:stop], each[start:stop], parent=parent).wait()
-            owed += (stop - start) * self._spaces[0].room / 2
+            owed += (stop - start) * self._spaces[0].page_bytes / 2
             while owed > 0:
                 owed -= self._other_turn(self._turn // 2)
             start = stop
@@ -104,11 +111,23 @@ class Kvstore(Contender):
 
         return Loading(lambda: [load.wait() for load in loads], wait_layer)
 
-    def runs(self, hit: Hit) -> np.ndarray:
-        """The length of each run of pages that are neighbours in the arena."""
-        offsets, room = hit.offsets[self._spaces[0]], self._spaces[0].room
-        return np.diff([-1, *np.flatnonzero(np.diff(offsets) != room), len(offsets) - 1])
+    def placement(self, hit: Hit) -> dict[str, float]:
+        """Runs of neighbours in the arena, the median page's run, and the share that is packed."""
+        offsets, encodings = decode(hit.offsets[self._spaces[0]])
+        ends = np.flatnonzero(np.diff(offsets) != self._room)
+        runs = np.diff([-1, *ends, len(offsets) - 1])
+        median = int(np.sort(runs.repeat(runs))[len(offsets) // 2])
+        return {"runs": len(runs), "run": median, "packed": float(np.mean(encodings == PACKED))}
 
 
 class KvstoreDma(Kvstore):
     OPTIONS: ClassVar = {"dma": True}
+
+
+class KvstorePack(Kvstore):
+    OPTIONS: ClassVar = {"pack": True}
+
+    def allocate(self, group: Group, slots: int) -> list[torch.Tensor]:
+        if not self.shape.bf16:
+            raise Unsupported("only bf16 is packed")
+        return super().allocate(group, slots)

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     name: str
     page_size: int
     groups: list[Group]
+    bf16: bool = False
 
     def bytes(self, pages: int) -> int:
         return sum(group.pages(pages) * sum(group.pieces) for group in self.groups)
@@ -53,8 +54,8 @@ class Case(NamedTuple):
         return f"{self.shape.name}, {self.tokens:,} tokens"
 
 
-def _uniform(name: str, page_size: int, depth: int, *pieces: int) -> Shape:
-    return Shape(name, page_size, [Group(dict.fromkeys(range(depth), pieces))])
+def _uniform(name: str, page_size: int, depth: int, *pieces: int, bf16: bool = True) -> Shape:
+    return Shape(name, page_size, [Group(dict.fromkeys(range(depth), pieces))], bf16)
 
 
 _V4 = [  # layers compressed 4 times, with an indexer, alternate with those compressed 128 times
@@ -63,7 +64,7 @@ _V4 = [  # layers compressed 4 times, with an indexer, alternate with those comp
 ]
 MODELS = [
     _uniform("mla", 64, 61, 73_728),
-    _uniform("dsa", 64, 61, 41_984, 8448),
+    _uniform("dsa", 64, 61, 41_984, 8448, bf16=False),
     Shape("v4", 256, _V4),
     _uniform("gqa16", 16, 80, 4096, 4096),
     _uniform("gqa64", 64, 80, 16_384, 16_384),
@@ -80,4 +81,4 @@ def shape(text: str) -> Shape:
             f"{text!r} is neither one of {', '.join(SHAPES)}, nor up to 999 layers and the bytes "
             "of their pieces in a 64-token page, such as 61x41984+8448"
         )
-    return _uniform(text, 64, *map(int, re.split("[x+]", text)))
+    return _uniform(text, 64, *map(int, re.split("[x+]", text)), bf16=False)

@@ -56,11 +56,8 @@ def measure(rounds: int, contender: Contender, case: Case) -> Figures:
         figures = named_medians([store() for _ in range(rounds + 1)])
         keys, source = contender.session()
         figures |= named_medians([load(keys, source) for _ in range(rounds + 1)])
-        if hasattr(contender, "runs"):
-            with contender.hit(keys) as hit:
-                runs = contender.runs(hit)
-            figures |= {"runs": len(runs), "run": int(sorted(runs.repeat(runs))[case.pages // 2])}
-    return figures
+        with contender.hit(keys) as hit:
+            return figures | contender.placement(hit)
 
 
 def judge(device: str, case: Case, results: Results) -> Iterator[Row]:
@@ -85,6 +82,10 @@ def judge(device: str, case: Case, results: Results) -> Iterator[Row]:
     else:
         detail = f"{case.pages:,} pages lie in {ours['runs']:,} runs"
         yield Row(f"{case}: pages in the median page's run", detail, ours["run"])
+        if packed := results.get("kvstore-pack"):
+            gain = packed["plain load"] / packed["load"]
+            yield Row(f"{case}: packed load, against a plain copy", "", gain, least=1.15)
+            yield Row(f"{case}: share of pages that packed", "", packed["packed"], least=0.99)
 
 
 @contest.shape_option

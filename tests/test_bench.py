@@ -16,8 +16,10 @@ from bench.contender import Loading
 from bench.ours import Kvstore
 from bench.shapes import Case, Group, Shape
 
-HYBRID = Shape("hybrid", 64, [Group({0: (512, 528), 1: (256,)}), Group({1: (1024,)}, window=True)])
+GROUPS = [Group({0: (512, 528), 1: (256,)}), Group({1: (1024,)}, window=True)]
+HYBRID = Shape("hybrid", 64, GROUPS, bf16=True)
 SMALL = "--shape hybrid --rounds 1 --pool-size 1MiB --against none"
+OURS = {"cpu": "", "cuda": "--against kvstore-dma --against kvstore-pack"}
 
 
 @pytest.fixture
@@ -47,8 +49,9 @@ def rows(result, path):
     ],
 )
 def test_copy_benchmarks(bench, tmp_path, device, line, measure):
-    result = bench(f"{line} {SMALL} --device {device}")
-    assert rows(result, tmp_path / f"{line.split()[0]}.json")[measure]["value"] > 0
+    result = bench(f"{line} {SMALL} --device {device} {OURS[device]}")
+    found = rows(result, tmp_path / f"{line.split()[0]}.json")
+    assert found[measure]["value"] > 0 and "failed" not in found
     assert measure in result.stdout
 
 

@@ -4,6 +4,7 @@ On a GPU the server copies, over CUDA IPC. On a CPU the engine copies to memory 
 shares, which is faster there.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -11,7 +12,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,8 @@ class LMCache(Contender):
         if self.device == "cpu":
             command += ["--supported-transfer-mode", "auto", "--no-l1-use-lazy"]
             command += ["--shm-name", shared.name]
-        else:  # without its kernels it would quietly copy with torch
-            import_module("lmcache.c_ops" if OLD else "lmcache.cuda_ops")
+        else:  # if its kernels do not link with this torch, it would quietly copy with torch
+            ctypes.CDLL(str(next(Path(lmcache.__path__[0]).glob("c*_ops.*.so"))))
         try:
             with server(PORT, *command):
                 yield

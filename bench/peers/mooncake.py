@@ -18,12 +18,13 @@ import torch
 from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 
 from ..buffers import Slots
-from ..contender import Contender, Loading
+from ..contender import Contender, Loading, Unsupported
 from ..shapes import Group
 from . import HOST, SLACK, server
 
 MASTER, CLIENT = 50051, 50052
 SCRATCH = 2**20  # the calls here copy straight from and to registered buffers
+MOST_PIECES = 150_000
 Keys = list[list[str]]  # for each group
 
 
@@ -58,6 +59,8 @@ class Mooncake(Contender):
             yield
 
     def allocate(self, group: Group, slots: int) -> list[torch.Tensor]:
+        if self.device != "cpu" and slots * len(group.pieces) > MOST_PIECES:
+            raise Unsupported("it makes a driver call for each piece, which would take minutes")
         size = slots * sum(group.pieces)
         if self.device == "cpu":
             address = MooncakeHostMemAllocator().alloc(size)
