@@ -16,7 +16,8 @@ import zmq
 
 from kvstore import BadInput, Cache, Client, Error, Unavailable
 from kvstore import protocol as p
-from kvstore.directory import SOCKET
+from kvstore.directory import RECORDS, SOCKET
+from kvstore.pool.index import RECORD
 from kvstore.server.service import REST_S
 from kvstore.transfer.cpu import CpuMover
 
@@ -247,6 +248,24 @@ def test_neither_a_daemon_nor_a_client_of_a_removed_pool_touches_the_next_pool(s
         restart(small)
         with pytest.raises(Unavailable, match="was replaced"):
             Engine(client)
+
+
+@pytest.mark.parametrize("field", ["key", "offset", None])
+def test_damaged_records_keep_their_leased_room_and_are_never_published(small, engine, field):
+    engine.store("leased", 4)
+    hit, unfinished = engine.cache.match(chain("leased", 4)), engine.begin("open", 4, range(1))
+    eventually(lambda: small.status().leased_pages == 8)
+    small.kill()
+    if field:
+        np.memmap(small.path / RECORDS, np.uint8, "r+")[RECORD.fields[field][1] + 1 :: 64] ^= 0x20
+    else:
+        os.truncate(small.path / RECORDS, 100)
+    restart(small)
+    other = Engine(small.path, timeout=5)
+    assert other.store("pressure", 16) == 8
+    unfinished.add(range(1, 2))
+    assert (unfinished.wait(), engine.load("open"), other.load("pressure")) == (0, 0, 8)
+    assert engine.verify("leased", hit) == 4
 
 
 def test_kills_at_random_moments_give_no_wrong_page_and_lose_none(node):

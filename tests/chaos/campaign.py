@@ -20,7 +20,7 @@ from .engine import Group, Model
 
 POOL_BYTES = 8 * 2**20  # about a third of what the engines want
 HANG_S = 30
-GROWTH_BYTES = 4 * 2**20  # the daemon's bounded list of request ids alone takes 3 MiB
+GROWTH_BYTES = 3 * 2**20
 MODELS = [
     Model("small", 272, 1024),  # its first process is never killed, to show that memory is flat
     Model("small", 272, 1024),

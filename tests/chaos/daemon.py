@@ -8,8 +8,10 @@ import numpy as np
 
 from kvstore import directory, protocol
 from kvstore.connectors.engines import around
+from kvstore.pool import eviction
 from kvstore.pool.index import RECORD
 from kvstore.pool.pool import Pool
+from kvstore.server import counts
 from kvstore.server.cli import main
 from kvstore.server.service import Service
 
@@ -58,6 +60,7 @@ def run(arguments, log, row, switches, changes):
         for stream in 1, 2:
             os.dup2(file.fileno(), stream)
     os.nice(5)
+    counts.RECENT_REQUESTS = eviction.VISITS = 1024  # so that these tables soon stop growing
     for change in changes:
         change()
     mark(row, Pool, "__init__", Phase.RECOVERING)

@@ -4,10 +4,12 @@ A target is a module with `SEEDS` and `target(folder)`, which returns the functi
 """
 
 import importlib
+import io
 import logging
 import multiprocessing
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import click
@@ -20,7 +22,10 @@ def fuzz(name, folder, options):
     import atheris
 
     logging.disable(logging.WARNING)
-    with atheris.instrument_imports(include=["kvstore"], enable_loader_override=False):
+    with (
+        atheris.instrument_imports(include=["kvstore"], enable_loader_override=False),
+        redirect_stderr(io.StringIO()),  # it names every module
+    ):
         module = importlib.import_module(f"{__package__}.{name}")
     for number, seed in enumerate(module.SEEDS):
         (folder / "corpus" / str(number)).write_bytes(seed)

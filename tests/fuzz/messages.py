@@ -69,7 +69,7 @@ class Messages:
             return self._usual[name]
         match kind:
             case inspect.StructType() if kind.cls is Keys:
-                first, step = self.below(16), pick([1, 1, 1, 2, -1, 0])
+                first, step = pick([0, 0, self.below(16)]), pick([1, 1, 1, 2, -1, 0])
                 made = keys((first + step * i) % 64 for i in range(self.below(48)))
                 self._usual["stop"] = len(made)
                 return {"data": made.data, "lengths": made.lengths}
@@ -80,7 +80,8 @@ class Messages:
                 made = {field.name: self._make(field.type, field.name) for field in fields}
                 return made | ({"type": kind.tag} if kind.tag else {})
             case inspect.UnionType():
-                return self._make(pick([*kind.types]))
+                common = [t for t in kind.types if getattr(t, "cls", None) in (p.Match, p.Reserve)]
+                return self._make(pick([*kind.types, *common * 3]))
             case inspect.ListType():
                 return [self._make(kind.item_type) for _ in range(pick([1, 1, 2, 3, 0]))]
             case inspect.IntType() | inspect.FloatType():

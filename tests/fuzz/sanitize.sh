@@ -4,26 +4,31 @@ set -euo pipefail
 python=$(realpath --no-symlinks "$(command -v "$1")")
 cd "$(dirname "$0")/../.."
 copy=$(mktemp -d)
-trap 'cp -r "$copy/build/fuzz" build/ 2>/dev/null || true; rm -rf "$copy"' EXIT
-mkdir -p build
+trap 'rm -rf "$copy"' EXIT
+mkdir -p build/fuzz "$copy/build"
+ln -s "$PWD/build/fuzz" "$copy/build"
 cp -r csrc kernels kvstore tests setup.py pyproject.toml README.md "$copy"
+cd "$copy"
 
-(
-    cd "$copy"
-    checks="-fsanitize=address,undefined -fno-sanitize-recover=all"
-    # Python's own flags have -fwrapv, which would hide signed overflow.
-    CC=gcc CFLAGS="$checks -g -fno-wrapv -fno-omit-frame-pointer" LDFLAGS=$checks \
-        "$python" setup.py --quiet build_ext --inplace --force
+# Python's own flags have -fwrapv, which would hide signed overflow. The sanitizers' libraries are
+# not linked: atheris has one with libFuzzer in it, and beside any other it sees no coverage.
+CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g" \
+    LDFLAGS="-nodefaultlibs" CC=gcc "$python" setup.py --quiet build_ext --inplace --force
+runtime=$("$python" -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 
-    # ASan must come first, with the C++ library whose exceptions it wraps. Python's allocator
-    # would hide small buffers from it, and Python frees little at exit.
-    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so.6)"
-    export LD_PRELOAD PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$copy
-    control='from kvstore._native import ffi, lib; lib.kv_wait(ffi.new("int32_t[1]") + 1, -2**31)'
-    if [[ $("$python" -c "$control" 2>&1) != *heap-buffer-overflow* ]]; then
-        echo "ASan missed a read past the end of a buffer" >&2
-        exit 1
-    fi
-    "$python" -m pytest --capture=sys -q -m "not gpu" tests/test_pool.py tests/test_cache.py
-    "$python" -m tests.fuzz
-)
+sanitized() {  # Python frees little at exit, so leaks are left to the chaos campaign
+    LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0:malloc_context_size=3 PYTHONPATH=$copy \
+        "$python" "$@"
+}
+
+control='from kvstore._native import ffi, lib; lib.kv_wait(ffi.new("int32_t[1]") + 0, -2**31)'
+found=$(sanitized -c "$control" 2>&1 || true)
+if [[ $found != *heap-use-after-free* ]]; then
+    echo "ASan missed a read of freed memory: $found" >&2
+    exit 1
+fi
+
+sanitized -m pytest --capture=sys -q -m "not gpu" tests/test_pool.py tests/test_cache.py &
+status=0
+PYTHONMALLOC=malloc sanitized -m tests.fuzz || status=1  # so that ASan sees small messages too
+wait $! && exit $status
