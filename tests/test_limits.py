@@ -1,5 +1,7 @@
 """Past each limit in docs/server.md comes a refusal that names it, and others are still served."""
 
+from contextlib import contextmanager
+
 import msgspec
 import numpy as np
 import pytest
@@ -17,8 +19,8 @@ from .support import eventually
 SPACE, KEY = Space("m", "all", 64), Keys.pack([b"a"])
 
 
-def store(client, space):
-    room = client.reserve(write := p.Write(space, KEY, 0, 1))
+def store(client, space, keys=KEY):
+    room = client.reserve(write := p.Write(space, keys, 0, len(keys)))
     return room and client.commit(write, room.lease)
 
 
@@ -32,8 +34,8 @@ def other(pool):
             assert client.status().leased_pages == len(client.match([SPACE], KEY)) == 1
 
 
-@pytest.fixture
-def send(pool):
+@contextmanager
+def sender(pool):
     """Sends what `Client` would not. Returns the reply's error."""
     with (
         Client(pool, timeout=20) as client,
@@ -50,6 +52,12 @@ def send(pool):
             return wait and p.decode_reply(socket.recv()).error
 
         send.socket = socket
+        yield send
+
+
+@pytest.fixture
+def send(pool):
+    with sender(pool) as send:
         yield send
 
 
