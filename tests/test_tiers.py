@@ -31,23 +31,11 @@ def worker(node):
     return process
 
 
-def push_out(engine):
-    """Hold all of the pool for a moment, so that every page is evicted."""
-    write = Write(engine.space, Keys.pack(chain("ballast", 256)), 0, 256)
-
-    def evicted():
-        if room := engine.client.reserve(write).lease:
-            room.release()
-        return not engine.client.status().pages
-
-    eventually(evicted)
-
-
 def test_evicted_pages_come_back_once(node, disk):
     with Engine(start(node, *disk).path) as engine:
         engine.store(A)
         engine.written(100)
-        push_out(engine)
+        engine.push_out()
         engine.store(A[:10])
         longer = np.concatenate((A, B[:5]))
         with ThreadPoolExecutor() as threads:
@@ -57,7 +45,7 @@ def test_evicted_pages_come_back_once(node, disk):
         eventually(lambda: engine.counts()["fetched_bytes"] >= 90 * 4096)
         counts = engine.counts()
         assert (counts["fetched_bytes"], counts["written_bytes"]) == (90 * 4096, 100 * 4096)
-        push_out(engine)
+        engine.push_out()
         assert engine.load(A) == (100, {"disk": (0, 100)})
         assert engine.client.status().namespaces[0].counts["disk_pages"] >= 100
         eventually(lambda: not engine.client.status().leased_pages)
@@ -82,7 +70,7 @@ def test_a_destroyed_pool_comes_back_warm_but_for_damaged_and_flushed_pages(node
         eventually(lambda: engine.counts()["damaged_pages"] == 1)
         engine.store(A)
         engine.written(1)
-        push_out(engine)
+        engine.push_out()
         assert engine.load(A)[0] == 100
 
 
@@ -105,7 +93,7 @@ def test_windows_page_sizes_and_encodings(node, disk):
             arena[room.offsets[:, None] + np.arange(pages.shape[1])] = pages
             assert pool.commit(write, room.lease) == last - first
         eventually(lambda: engine.counts()["put_bytes"] == (22 * 4 + 20 * 2 + 7) * 1024)
-        push_out(engine)
+        engine.push_out()
         arena[:] = 0
         with pool.match([full, state], keys, wait=30) as hit:
             assert (len(hit), hit.tiers) == (36, {"disk": (0, 36)})
@@ -132,7 +120,7 @@ def test_a_stopped_or_killed_tier_costs_only_hits(node, disk):
         eventually(lambda: engine.counts()["starts"] == 2)
         engine.store(B)
         engine.written(100)
-        push_out(engine)
+        engine.push_out()
         assert engine.load(B)[0] == 100
 
 
@@ -141,7 +129,7 @@ def test_a_flush_during_puts_and_fetches(node, disk):
         for i in range(12):
             engine.store(keys := chain(i, 200))
             if i % 2:
-                push_out(engine)
+                engine.push_out()
                 engine.cache.match(keys).release()
             time.sleep(i / 2000)
             engine.client.flush(None if i % 3 else "model")
@@ -163,7 +151,7 @@ def test_a_flush_reaches_a_tier_that_was_away_and_only_once(node, disk, monkeypa
         assert engine.load(A) == (0, {})
         engine.store(B)
         engine.written(100)
-        push_out(engine)
+        engine.push_out()
         node.kill()
         start(node, *disk)
         assert engine.load(B)[0] == 100

@@ -10,9 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore import Cache
 from kvstore.keys import Keys
+from kvstore.protocol import Write
 from kvstore.space import PACKED, RAW, Space
 
-from .support import content, eventually
+from .support import chain, content, eventually
 
 SPACE = Space("model", "layout", 4096, packed_bytes=2100)
 
@@ -100,6 +101,18 @@ class Engine:
             self.cache.load(hit, range(len(hit))).wait()
         assert np.array_equal(self.rows[: len(hit)], content(keys[: len(hit)], self.rows.shape[1]))
         return len(hit), {tier: span for tier, span in hit.tiers.items() if span[0] < span[1]}
+
+    def push_out(self):
+        """Hold all of the pool for a moment, so that every page is evicted."""
+        pages = self.client.status().capacity_bytes // self.space.room
+        write = Write(self.space, Keys.pack(chain("ballast", pages)), 0, pages)
+
+        def evicted():
+            if room := self.client.reserve(write).lease:
+                room.release()
+            return not self.client.status().pages
+
+        eventually(evicted)
 
     def counts(self, tier=0):
         return Counter(self.client.status().tiers[tier].counts)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from itertools import compress
 from queue import SimpleQueue
@@ -20,22 +21,24 @@ from ..keys import Keys
 from ..pool.files import available_memory
 from ..sizes import size_text
 from ..space import PACKED, RAW, Space
-from .checks import checksums, digest, full_names, hashes, tag
+from .checks import Words, checksums, digest, full_names, hashes, tag
 from .tier import ABSENT, Offsets
 
 LABEL = np.dtype([("checksum", "<u8"), ("space", "V16")])
 BATCH, THREADS = 1024, 8  # pages in one transfer, and transfers at once
 MIN_MEMORY = 2**24
+CHECK_BYTES = 2**23  # a thread's share of the checksums
 WRONG_SIZE, NOT_READY, NOT_FOUND, EXISTS, TRANSFER_FAILED = -600, -703, -704, -705, -800
 ABANDONED = 50.0  # Mooncake returns from a transfer after 60 s, but does not stop it
 
 SETTINGS = {
-    "GLOG_minloglevel": "3",  # it would log every page of a failed batch
+    "MC_LOG_LEVEL": "ERROR",
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
     "MC_RPC_CONNECT_TIMEOUT_MS": "2000",
     "MC_RPC_TIMEOUT_MS": "5000",
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_TCP_SLICE_SIZE": str(2**20),
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(2 * BATCH * THREADS),
 }
@@ -115,7 +118,7 @@ class Cluster:
         self._store = join(address, memory, host or own_address(address), protocol)
         self._labels = np.zeros((THREADS, BATCH), LABEL)
         self._spare: SimpleQueue[NDArray[np.void]] = SimpleQueue()
-        self._counting = threading.Lock()
+        self._counting, self._checkers = threading.Lock(), ThreadPoolExecutor(THREADS)
         for labels in self._labels:
             self._spare.put(labels)
         for buffer in arena, self._labels:
@@ -133,7 +136,7 @@ class Cluster:
         names, room = full_names(space, keys), space.room_as(encoding)
         for pages, labels in self._batches(np.flatnonzero(self._find(space, names) == ABSENT)):
             batch, at = [names[i] for i in pages], offsets[pages]
-            labels["checksum"] = checksums(self._arena, at, room, encoding, hashes(batch)[1])
+            labels["checksum"] = self._checksums(batch, at, room, encoding)
             labels["space"] = digest(space)
             put = self._store.batch_put_from_multi_buffers
             codes = self._move(put, objects(space, encoding, batch), labels, at, room)
@@ -147,7 +150,7 @@ class Cluster:
             batch, at = names[pages[0] : pages[-1] + 1], offsets[pages]
             wanted = objects(space, encoding, batch)
             codes = self._move(self._store.batch_get_into_multi_buffers, wanted, labels, at, room)
-            sums = checksums(self._arena, at, room, encoding, hashes(batch)[1])
+            sums = self._checksums(batch, at, room, encoding)
             whole = (codes > 0) & (sums == labels["checksum"])
             whole &= labels["space"] == np.void(digest(space))
             arrived[pages] = whole
@@ -183,6 +186,16 @@ class Cluster:
                 yield batch, labels[: len(batch)]
         finally:
             self._spare.put(labels)
+
+    def _checksums(self, names: list[bytes], offsets: Offsets, room: int, encoding: int) -> Words:
+        salts, step = hashes(names)[1], max(CHECK_BYTES // room, 1)
+
+        def some(i: int) -> Words:
+            return checksums(
+                self._arena, offsets[i : i + step], room, encoding, salts[i : i + step]
+            )
+
+        return np.concatenate([*self._checkers.map(some, range(0, len(names), step))])
 
     def _move(
         self,

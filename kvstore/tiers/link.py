@@ -3,6 +3,7 @@ crashes reach the daemon, and is started again whenever it ends."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from . import messages as m
 
 BACKLOG_BYTES = 64 * 2**20  # of keys that wait for the process; more are dropped
 RESTART_S = 1.0
+REPEAT_S = 60.0  # between two lines of its log that differ only in their numbers
 
 
 class Link:
@@ -42,7 +44,7 @@ class Link:
         self._command = [sys.executable, "-m", f"{__package__}.worker", str(pool.absolute()), name]
         self._command.append(json.dumps(options))
         self._orders: SimpleQueue[bytes] = SimpleQueue()
-        self._stopping, self._said = threading.Event(), set[bytes]()
+        self._stopping, self._said = threading.Event(), dict[bytes, float]()
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
@@ -100,15 +102,13 @@ class Link:
             feeder.join()
 
     def _relay(self, output: IO[bytes]) -> None:
-        """A start that keeps failing says so once."""
-        before, self._said = self._said, set()
         with output:
             for line in output:
-                if self.report or line not in before:
+                now, kind = time.monotonic(), re.sub(rb"\b[0-9a-f]+\b", b"", line)
+                self._said = {old: at for old, at in self._said.items() if now - at < REPEAT_S}
+                if self._said.setdefault(kind, now) == now:
                     with suppress(OSError):
                         os.write(2, line)
-                if not self.report:
-                    self._said.add(line)
 
     def _feed(self, pipe: Connection) -> None:
         data = m.encode(m.Flush(self.flushes, self.applied))
