@@ -73,6 +73,7 @@ class Tier:
 
     def serves(self):
         """The engines load what it brings up, unawares. Here a page is known to come from it."""
+        self.c.tell(self.c.engines, "rest")  # or they would evict it before it went down
         with self.c.client() as (client, group):
             ballast = Write(group.cache.space, Keys.pack(self.c.fresh()), 0, OWN.longest)
 
@@ -88,21 +89,27 @@ class Tier:
 
             pages = self.c.until(round_trip, f"a hit from the {self.name} tier")
         self.c.figures[f"pages awaited from the {self.name} tier"] += pages
+        self.c.tell(self.c.engines, "rest", False)
         self.c.progress("verified")
 
 
 @contextmanager
 def tier(c, name, *changes):
     (it := Tier(c, name, changes)).restart()
-    it.serves()
-    yield it
-    it.serves()
+    try:
+        it.serves()
+        it.rises("fetched_bytes")
+        yield it
+        it.serves()
+    except BaseException:
+        c.daemon.kill()
+        raise
     it.restart(())
 
 
 @contextmanager
 def disk(c, *changes):
-    with tempfile.TemporaryDirectory(prefix="kvstore-chaos-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kvstore-chaos-", ignore_cleanup_errors=True) as folder:
         given = partial(options, disk=folder, disk_size=DISK_BYTES)
         with tier(c, "disk", given, *(partial(change, folder) for change in changes)) as it:
             yield it, Path(folder)
@@ -110,7 +117,7 @@ def disk(c, *changes):
 
 @contextmanager
 def cluster(c):
-    with loopback_only(), Mooncake("--client_ttl=3", "--default_kv_lease_ttl=500") as nodes:
+    with loopback_only(), Mooncake("--client_ttl=3", "--default_kv_lease_ttl=2000") as nodes:
         peer, given = nodes.peer(), partial(options, cluster=ADDRESS, cluster_memory=0)
         with tier(c, "remote", partial(enter_network_of, os.getpid()), given) as it:
             yield it, nodes, peer
