@@ -11,6 +11,7 @@ import select
 import shutil
 import subprocess
 import tempfile
+import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from importlib import import_module
@@ -24,8 +25,9 @@ import numpy as np
 from kvstore.keys import Keys
 from kvstore.sizes import size
 from kvstore.space import RAW, Space
-from kvstore.tiers import cluster
+from kvstore.tiers import cluster, disk_files
 from kvstore.tiers.checks import full_names
+from kvstore.tiers.disk import MAX_SEGMENT, Disk
 from tests.cluster.mooncake import ADDRESS, Mooncake
 from tests.support import Node, chain
 from tests.tiers import Engine, start
@@ -35,6 +37,7 @@ from .common import Row, beside, named_medians, seconds
 from .network import loopback_only
 
 ROUNDS = 5
+PARTS = ["disk", "cluster", "opening"]
 Timers = dict[str, Callable[[], float]]  # each reads all the pages, and returns the seconds
 
 
@@ -69,6 +72,14 @@ def fio(files: list[Path]) -> float:
     return sum(file.stat().st_size for file in files) / max(j["read"]["bw_bytes"] for j in jobs)
 
 
+def forget(folder: Path) -> None:
+    """Drop its files from the page cache."""
+    os.sync()
+    for file in folder.iterdir():
+        with file.open() as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def lmcache(stack: ExitStack, library: Path, folder: Path, rows: Any) -> Timers:
     """Its native file backend, with a file for each 256 tokens, and a cold page cache."""
     import_module("torch")  # whose libraries it links to
@@ -84,10 +95,7 @@ def lmcache(stack: ExitStack, library: Path, folder: Path, rows: Any) -> Timers:
         assert results[0][1] and all(results[0][3] or ()), results
 
     def read(client: Any) -> float:
-        for file in folder.iterdir():
-            with file.open() as opened:
-                os.fsync(opened)
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        forget(folder)
         return seconds(lambda: done(client, client.submit_batch_get))
 
     plain, direct = (
@@ -146,6 +154,28 @@ def from_disk(case: shapes.Case, place: Path, library: Path | None) -> Iterator[
         yield beside(f"{case}: disk, to {who}", both, "GB/s", ours / found[who], least=least)
 
 
+def opening(place: Path) -> Iterator[Row]:
+    """The entries of a full 2 TiB of 320 KiB pages, with a cold page cache and no pages."""
+    segments, pages = 2**41 // MAX_SEGMENT, MAX_SEGMENT // (320 * 2**10)
+    entries, random = np.ones(pages, disk_files.ENTRY), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        with closing(Disk(np.zeros(1, np.uint8), folder, 2**30)) as disk:
+            disk.flush("other")
+        for number in range(1, segments + 1):
+            entries["name"] = random.integers(2**64, size=pages, dtype=np.uint64)
+            entries.tofile(Path(folder, disk_files.KEYS.format(number)))
+            Path(folder, disk_files.PAGES.format(number)).touch()
+        forget(Path(folder))
+        tracemalloc.start()
+        disks = []
+        took = seconds(lambda: disks.append(Disk(np.zeros(1, np.uint8), folder, 2**30)))
+        kept, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        disks[0].close()
+    detail = f"{segments * pages:,} pages; {kept / 2**20:.0f} MiB, and {most / 2**20:.0f} at most"
+    yield Row("2 TiB: seconds to open", detail, took)
+
+
 def from_cluster(case: shapes.Case) -> Iterator[Row]:
     with loopback_only(), Mooncake() as nodes, ExitStack() as stack:
         nodes.peer(case.bytes * 5 // 4)
@@ -156,13 +186,13 @@ def from_cluster(case: shapes.Case) -> Iterator[Row]:
     yield beside(f"{case}: cluster, to Mooncake", found, "GB/s", ratio, least=0.9)
 
 
-@click.option("--tier", "tiers", type=click.Choice(["disk", "cluster"]), multiple=True)
+@click.option("--only", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
 @click.option("--shape", "models", type=shapes.shape, multiple=True, default=["mla", "gqa16"])
 @click.option("--prefix-size", type=size, default="512MiB", help="It takes five times the memory.")
 @click.option("--disk", type=Path, default="/var/tmp", help="A directory on the disk to measure.")
 @peers.folder_option
 def run(
-    tiers: list[str], models: list[shapes.Shape], prefix_size: int, disk: Path, folder: Path
+    parts: list[str], models: list[shapes.Shape], prefix_size: int, disk: Path, folder: Path
 ) -> Iterator[Row]:
     library = next(peers.environment(folder, "lmcache").glob("lmcache/lmcache_fs.*.so"), None)
     needs = {"fio": shutil.which("fio"), "LMCache": library, "Mooncake": find_spec("mooncake")}
@@ -171,7 +201,9 @@ def run(
     for shape in models:
         chunks = max(prefix_size // shapes.Case.of(shape, 256).bytes, 1)
         case = shapes.Case.of(shape, 256 * chunks)
-        if "disk" in (tiers or ["disk"]) and needs["fio"]:
+        if "disk" in parts and needs["fio"]:
             yield from from_disk(case, disk, library)
-        if "cluster" in (tiers or ["cluster"]) and needs["Mooncake"]:
+        if "cluster" in parts and needs["Mooncake"]:
             yield from from_cluster(case)
+    if "opening" in parts:
+        yield from opening(disk)

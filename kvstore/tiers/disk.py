@@ -157,7 +157,7 @@ class Disk:
                 self.counts["write_errors"] += 1
                 self._remove_all()
             self._load()
-            self._shrink()
+            self._make_room(0, set())  # for the longer header
 
     def close(self) -> None:
         self._readers.shutdown()
@@ -206,9 +206,8 @@ class Disk:
         self._save()
         if self._open and self._segments[self._open].page_bytes + size > self._segment_bytes:
             self._end_segment()
-        while self._taken + most > self._limit():
-            if not self._evict(spared):
-                return False
+        if not self._make_room(most, spared):
+            return False
         if self._open is None:
             self._open = self._last = self._last + 1
             self._segments[self._open] = Segment(time.time_ns())
@@ -246,12 +245,16 @@ class Disk:
         """The room for segments: the size, less the directory, the header and its draft."""
         return self._size - 4 * BLOCK - 2 * 40 * len(self._flushes.tags)
 
-    def _oldest(self, spared: set[int]) -> int | None:
-        others = self._segments.keys() - spared
-        return min(others, key=lambda number: self._segments[number].used, default=None)
+    def _make_room(self, size: int, spared: set[int]) -> bool:
+        while self._taken + size > self._limit():
+            if not self._evict(spared):
+                return False
+        return True
 
     def _evict(self, spared: set[int]) -> bool:
-        if (number := self._oldest(spared)) is not None:
+        others = self._segments.keys() - spared
+        number = min(others, key=lambda each: self._segments[each].used, default=None)
+        if number is not None:
             self.counts["evicted_pages"] += self._segments[number].entries
             self._remove(number)
         return number is not None

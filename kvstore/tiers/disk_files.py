@@ -116,9 +116,9 @@ class Folder:
         try:
             with self.open(HEADER) as fd:
                 text, _, checksum = os.read(fd, os.fstat(fd).st_size).partition(b"\n")
-        except FileNotFoundError:
-            return None
         except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EIO):
+                return None
             raise Error(f"cannot read {Path(self.path, HEADER)}: {error.strerror}") from None
         if checksum != xxh3_64_hexdigest(text).encode():
             return None

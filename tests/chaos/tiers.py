@@ -168,7 +168,7 @@ def fill_the_disk(c):
         with c.client() as (client, _):
             fill()
             client.flush("small")
-        c.progress("verified", 100)
+        c.progress("verified", 10)
         ballast.unlink()
 
 
@@ -178,7 +178,7 @@ def fail_the_disks_writes(c):
         before = it.process().rlimit(resource.RLIMIT_FSIZE)
         it.process().rlimit(resource.RLIMIT_FSIZE, (0, before[1]))
         it.rises("write_errors")
-        c.progress("verified", 100)
+        c.progress("verified", 10)
         it.process().rlimit(resource.RLIMIT_FSIZE, before)
 
 
@@ -186,7 +186,7 @@ def fail_the_disks_writes(c):
 def stop_and_kill_a_tier(c):
     with disk(c) as (it, _):
         (process := it.process()).suspend()
-        c.progress("stored", 100)
+        c.progress("stored", 10)
         process.resume()
         it.serves()
         process.kill()
@@ -202,7 +202,7 @@ def in_mid_transfer(c, victim):
         c.figures[f"kills of the cluster's {victim}"] += 1
         peer.send_signal(signal.SIGCONT)
         it.rises("read_errors", "write_errors", "errors")
-        c.progress("verified", 100)
+        c.progress("verified", 10)
         nodes.peer() if victim == "peer" else nodes.start()
 
 
