@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
-from kvstore.options import Command
+from kvstore import Error
 
 from .report import Result
 
 HOME = Path(__file__).parent
-ENGINES = ["sglang", "vllm"]  # each runs in its engine's environment
+ENGINES = ["sglang", "vllm"]  # each runs in its engine's environment, which has no plotly
 
 
 def benchmarks() -> dict[str, str]:
@@ -36,13 +36,16 @@ class Benchmarks(click.Group):
         module = import_module(f"bench.{name}")
 
         def measure(**options: Any) -> Result:
-            result = Result(name, title, [*module.run(**options)])
+            try:
+                result = Result(name, title, [*module.run(**options)])
+            except Error as error:
+                raise click.ClickException(str(error)) from error
             result.show()
             result.save(ctx.params["out"])
             return result
 
         options = getattr(module.run, "__click_params__", [])[::-1]
-        return Command(name, callback=measure, params=options, help=module.__doc__)
+        return click.Command(name, callback=measure, params=options, help=module.__doc__)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Benchmarks"):
@@ -70,8 +73,9 @@ def finish(ctx: click.Context, results: list[Result], out: Path, plot: bool) -> 
     results = results or [
         ctx.invoke(main.get_command(ctx, name)) for name in benchmarks() if name not in ENGINES
     ]
-    for result in results if plot else ():
-        result.plot(out)
+    for result in results:  # last, so that a missing plotly costs no figure
+        if plot and result.name not in ENGINES:
+            result.plot(out)
     ctx.exit(not all(row.met for result in results for row in result.rows))
 
 
