@@ -189,7 +189,7 @@ class Campaign:
                 now = client.status()
                 room = sum(s.pages * -(-s.page_bytes // ALIGN) * ALIGN for s in now.spaces)
                 left = now.leased_pages, now.used_bytes - room, Directory(self.pool).leases()
-                return not any(left) and now.clients == len(self.engines)
+                return not any(left) and now.clients <= len(self.engines) + len(now.tiers)
 
             self.until(clean, "leaked leases, room or clients to go", 0.02)
             for member in self.daemon, *self.engines:

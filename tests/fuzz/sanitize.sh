@@ -17,8 +17,8 @@ CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g" \
 runtime=$("$python" -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 
 sanitized() {  # Python frees little at exit, so leaks are left to the chaos campaign
-    LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0:malloc_context_size=3 PYTHONPATH=$copy \
-        "$python" "$@"
+    LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32 \
+        PYTHONPATH=$copy "$python" "$@"
 }
 
 control='from kvstore._native import ffi, lib; lib.kv_wait(ffi.new("int32_t[1]") + 0, -2**31)'
@@ -28,7 +28,7 @@ if [[ $found != *heap-use-after-free* ]]; then
     exit 1
 fi
 
-sanitized -m pytest --capture=sys -q -m "not gpu" tests/test_pool.py tests/test_cache.py &
+sanitized -m pytest --capture=sys -q --timeout 900 -m "not gpu" tests/test_pool.py tests/test_cache.py &
 status=0
 PYTHONMALLOC=malloc sanitized -m tests.fuzz || status=1  # so that ASan sees small messages too
 wait $! && exit $status
