@@ -22,7 +22,7 @@ def level(setup, concurrency, interactivity, speed, sources=None, session="s", *
     fields = {
         "timing": "measured",
         "valid": True,
-        "window_s": 10,
+        "total_tokens_per_s": 10,
         "requests": 5,
         "input_tokens": 100,
         "tokens_from": sources or {"hbm": 60, "dram": 0, "recompute": 40},
@@ -92,14 +92,16 @@ def test_a_setup_is_compared_with_its_namesake_and_only_if_both_have_a_valid_lev
     both = Comparison({"x": one, "y": two})
     gains = [(gain["before"], gain["after"], gain["ratio"]) for gain in both.gains()]
     assert gains == [("x: pool", "y: pool", 3), ("x: no-pool", "y: no-pool", None)]
-    assert "y: no-pool has no valid level" in both.answer()[1]
+    assert "y: no-pool has no valid level" in both.answer()[-2]
 
 
 def test_the_command_names_every_difference(tmp_path):
     live = Live(url="http://a", model="m")
     saved = {
         "one/run": result(level("a", 1, 9, None), seed=1, live=live, targets=Targets(gpu_busy=0)),
-        "two/run": result(level("b", 1, 9, None, window_s=5), seed=2, max_context=9, live=live),
+        "two/run": result(
+            level("b", 1, 9, None, total_tokens_per_s=20), seed=2, max_context=9, live=live
+        ),
     }
     said = json.loads(command(tmp_path, saved, "--json"))
     differences = {"seed": [1, 2], "max_context": [None, 9], "targets.gpu_busy": [0, 0.6]}

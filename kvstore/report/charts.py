@@ -193,7 +193,7 @@ def _axis(title: str, **more: Any) -> Figure:
 
 
 def _seconds(title: str) -> Figure:
-    return _axis(title, type="log", tickformat="~g", minorloglabels="complete")
+    return _axis(title, type="log", tickformat="~g", nticks=4, minorloglabels="complete")
 
 
 def _figure(data: list[Figure], layout: Figure) -> Figure | None:

@@ -59,9 +59,7 @@ class Comparison:
             self.series.append(Series(name, results[label], runs, self._frontier(runs)))
 
     def throughput(self, run: Run) -> float | None:
-        if self.per_gpu:
-            return run.total_tokens_per_gpu_s
-        return (run.input_tokens + run.output_tokens) / run.window_s if run.window_s else None
+        return run.total_tokens_per_gpu_s if self.per_gpu else run.total_tokens_per_s
 
     def _frontier(self, runs: list[Run]) -> list[tuple[float, float]]:
         points = [(run.interactivity or 0, self.throughput(run) or 0) for run in runs if run.valid]
@@ -109,9 +107,11 @@ class Comparison:
                     f"{gain['ratio']:,.2f}x {before.name}'s {figure(gain['throughput_before'])}."
                 )
             else:
+                lacking = after if before.frontier else before
+                valid = any(run.valid for run in lacking.runs)
                 yield (
                     f"{after.name} and {before.name} cannot be compared at equal interactivity: "
-                    f"{(after if before.frontier else before).name} has no valid level with one."
+                    f"{lacking.name} has no {'known interactivity' if valid else 'valid level'}."
                 )
 
     def at_equal_concurrency(self) -> Iterator[str]:
@@ -130,8 +130,8 @@ class Comparison:
             return result.answer
         names = ", ".join(self.differences())
         return [
-            *self.at_equal_interactivity(),
             *self.at_equal_concurrency(),
+            *self.at_equal_interactivity(),
             f"The scenarios differ in: {names}." if names else "The scenarios are the same.",
         ]
 

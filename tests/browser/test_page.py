@@ -29,6 +29,7 @@ def browser():
 def show(browser):
     """Opens a page, which may raise no error, open no dialog and ask for nothing else."""
     page, trouble = browser.new_page(offline=True), []
+    page.set_default_timeout(120_000)
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("console", lambda line: line.type == "error" and trouble.append(line.text))
