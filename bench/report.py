@@ -57,7 +57,7 @@ class Result(NamedTuple):
         panels: dict = defaultdict(lambda: defaultdict(dict))
         for row in self.rows:
             case, _, measure = row.what.rpartition(": ")
-            for who, figure in (row.figures or {"result": row.value}).items():
+            for who, figure in (row.figures or {"kvstore": row.value}).items():
                 panels[measure, row.unit][who][case or measure] = figure
         titles = [measure for measure, _ in panels]
         plot, colours = make_subplots(len(panels) or 1, subplot_titles=titles), {}
