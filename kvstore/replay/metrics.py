@@ -14,7 +14,7 @@ from .traces import percentiles
 
 MAX_OVERFLOWS = 0.01  # of the requests: beyond that, the workload is another one
 RISE, ENOUGH = 1.5, 10  # unstable: each third of the window has this much more TTFT; its requests
-CLIENT_LAG_S, CLIENT_SHARE = 0.05, 0.1  # the client is the limit beyond both; the share is of TTFT
+CLIENT_LAG_S, CLIENT_SHARE = 0.01, 0.1  # the client is the limit beyond both; the share is of TTFT
 
 
 class Limit(Enum):
@@ -95,7 +95,7 @@ def _rising(good: list[Record], opened_s: float, window_s: float) -> bool:
 
 
 def client_was_the_limit(run: Run) -> bool:
-    lag = run.client_lag_s and run.client_lag_s.p99
+    lag = run.client_lag_s and run.client_lag_s.p90
     return (lag or 0) > max(CLIENT_LAG_S, CLIENT_SHARE * (run.ttft_s.p50 or 0))
 
 

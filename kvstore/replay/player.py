@@ -15,6 +15,7 @@ from .session import Play
 from .traces import Request
 from .workload import Entry, Workload
 
+BRIEF_OUTPUT = 16
 AFTER_FAILURE_S = 1.0  # or a lane would spin on a server that is down
 
 Advance = Callable[[float], object]  # hears the share of the run that is done
@@ -46,7 +47,7 @@ class Player:
         advance: Advance,
         limit: int | None = None,
     ) -> None:
-        """With a `limit`, it stops after that many requests, or at the first failure."""
+        """With a `limit`, it stops after that many brief replies, or at the first failure."""
         self.scenario, self.concurrency = scenario, concurrency
         self.records: list[Record] = []
         self.opened_s = self.window_s = self.sessions = 0.0
@@ -177,6 +178,7 @@ class Player:
         )
         self.records.append(record)
         output = request.output_tokens if stage == "measured" else 1
+        output = min(output, BRIEF_OUTPUT) if self._limit else output
         await self._target.serve(play, request, output, record)
         return record
 

@@ -30,7 +30,7 @@ EXTRAS: dict[str, tuple[str, Callable[[Any], str]]] = {  # shown only where ther
     "cost of a million tokens": ("cost_per_million_tokens", money),
     "cost of a session": ("cost_per_session", money),
     "tokens loaded, by the daemon": ("daemon_tokens", count),
-    "client lag p99": ("client_lag_s", lambda lag: _cell(lag.p99, seconds)),
+    "client lag p90": ("client_lag_s", lambda lag: _cell(lag.p90, seconds)),
     "pages verified": ("pages_verified", count),
     "pages wrong": ("pages_wrong", count),
 }
