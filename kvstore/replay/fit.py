@@ -20,9 +20,9 @@ def fitted(result: Result, base: Profile) -> Profile:
     if not live:
         raise BadInput("that result is modelled; fit to one from `kvstore replay --url`")
     runs = [[record for record in run.records if not record.failure] for run in result.runs]
-    step, token, pair, loaded, _ = _solve(
+    step, token, cached, pair, loaded, _ = _solve(
         [row for records in runs for row in _prefills(records)],
-        "met no other prefill and have known cache sources",
+        "found no prefill under way and have known cache sources",
     )
     decode, request, context = _solve(
         [row for records in runs for row in _decodes(records)], "decoded several tokens"
@@ -39,6 +39,7 @@ def fitted(result: Result, base: Profile) -> Profile:
         expert_bytes=0,
         link_bytes_per_s=each / loaded if loaded else base.link_bytes_per_s,
         prefill_step_s=max(step, SHORTEST_STEP_S),
+        prefill_cached_s=cached,
         flops_per_token=max(1, token * flops),
         flops_per_pair=pair * flops,
         decode_step_s=max(decode, SHORTEST_STEP_S),
@@ -64,14 +65,20 @@ def _within(starts: Floats, stops: Floats, times: Floats, weights: Floats) -> Fl
 
 
 def _prefills(records: list[Record]) -> Iterator[list[float]]:
-    """TTFT and its terms. The last, the wait for a decode step, the model works out itself."""
+    """Each stretch of time in which some request awaited its first token, and the work in it.
+    The last term, the wait for a decode step, the model works out itself."""
+    if not records or any("recompute" not in record.tokens_from for record in records):
+        return
     sent, first, end = _times(records)
-    met = np.sort(sent).searchsorted(first) - np.sort(first).searchsorted(sent, "right")
-    decoding = _within(first, end, sent, np.ones(len(records))) > 0
-    for record, prefills, waited in zip(records, met, decoding, strict=True):
-        if prefills == 1 and (new := record.tokens_from.get("recompute")) is not None:
-            pairs = new * (record.input_tokens - new / 2)
-            yield [record.ttft_s or 0, 1, new, pairs, record.tokens_from.get("dram", 0), waited]
+    total = np.array([record.input_tokens for record in records], float)
+    new, loaded = np.array(
+        [[r.tokens_from.get(n, 0) for n in ("recompute", "dram")] for r in records], float
+    ).T
+    ones, until = np.ones(len(records)), np.maximum.accumulate(first)
+    starts = np.flatnonzero(np.append(True, sent[1:] >= until[:-1]))
+    terms = np.add.reduceat([ones, new, total - new, new * (total - new / 2), loaded], starts, 1)
+    seconds = np.maximum.reduceat(first, starts) - sent[starts]
+    yield from np.vstack([seconds, terms, _within(first, end, sent[starts], ones) > 0]).T.tolist()
 
 
 def _decodes(records: list[Record]) -> Iterator[list[float]]:

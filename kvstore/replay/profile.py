@@ -34,6 +34,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=T
     cluster_bytes_per_s: Rate = 20e9
     packing: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0
     prefill_step_s: Step
+    prefill_cached_s: Amount = 0.0
     flops_per_s: Rate
     flops_per_token: Rate
     flops_per_pair: Amount
@@ -73,7 +74,7 @@ class Costs(NamedTuple):
     def prefill_s(self, new: int, cached: int) -> float:
         p = self.profile
         flops = new * (p.flops_per_token + p.flops_per_pair * (cached + new / 2))
-        return p.prefill_step_s + flops / self.tp / p.flops_per_s
+        return p.prefill_step_s + cached * p.prefill_cached_s + flops / self.tp / p.flops_per_s
 
     def load_s(self, loaded: float, beside_s: float) -> float:
         """What a load adds to a computation that takes each layer as it arrives."""

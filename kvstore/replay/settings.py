@@ -163,7 +163,12 @@ def _add_gpus(made: Scenario, given: Given, used: int | None, usual: int = 0) ->
 def _add_live(made: Scenario, given: Given) -> None:
     try:
         url = urlsplit(given["url"])
-        plain = url.hostname and url.port != 0 and not ("@" in url.netloc or url.query)
+        plain = (
+            url.hostname
+            and url.port != 0
+            and url.netloc[-1] != ":"
+            and not ("@" in url.netloc or url.query)
+        )
     except ValueError:
         plain = False
     if not plain or url.scheme not in ("http", "https"):  # it may hold a secret, so is not shown
