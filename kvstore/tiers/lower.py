@@ -57,7 +57,8 @@ class Lower:
             Link(name, directory.path, options, saved.numbers, saved.applied)
             for name, options in tiers.items()
         ]
-        self._jobs: dict[object, Job] = {}
+        self._jobs: dict[object, Job] = {}  # by what their lookups ask
+        self._working: dict[int, Job] = {}  # by number
         self._keys, self._numbers = 0, itertools.count()
         self._offered: OrderedDict[object, float] = OrderedDict()
         self._slow: dict[Link, int] = {}
@@ -81,7 +82,7 @@ class Lower:
 
     def looked_up(self, match: p.Match, length: int, now: float) -> Job | None:
         """The fetch that may lengthen this lookup's hit, or has."""
-        self.advance(now)
+        self._take_news(now)
         spaces, keys = tuple(match.spaces), match.keys
         if length:  # a tier may have dropped, or never got, what has stayed in DRAM
             middle = KEY_BYTES << length.bit_length() - 1
@@ -109,17 +110,22 @@ class Lower:
             for link in links:
                 link.send(m.Put(rule.space, keys, keep=not link.shared))
 
-    def advance(self, now: float) -> None:
-        """Take in the tiers' news."""
-        news = {}
+    def _take_news(self, now: float) -> None:
         for link in self.links:
             while link.news:
-                progress = link.news.popleft()
-                news[link, progress.job] = progress
                 self._slow.pop(link, None)
+                progress = link.news.popleft()
+                if (job := self._working.get(progress.job)) and job.link is link:
+                    self._follow(job, link, progress)
+                    if progress.done:
+                        self._pass_on(job, now)
+
+    def advance(self, now: float) -> None:
+        """What time brings. It looks at every job, so it is not for each request."""
+        self._take_news(now)
         for question, job in list(self._jobs.items()):
             if job.link:
-                self._follow(job, job.link, news.get((job.link, job.order.job)), now)
+                self._watch(job, job.link, now)
             elif now - job.since > KEEP_S:
                 self._keys -= len(self._jobs.pop(question).order.keys)
         while self._offered and now - next(iter(self._offered.values())) > REFRESH_S:
@@ -130,16 +136,17 @@ class Lower:
                 with suppress(Error, OSError):  # the next daemon would flush the tier again
                     self._directory.write(FLUSHES, self._flushes)
 
-    def _follow(self, job: Job, link: Link, progress: m.Progress | None, now: float) -> None:
-        if progress:
-            job.coming = progress.stop - progress.start
-            job.ranges[link.name] = progress.start, progress.stop
-            if progress.done and job.coming:
-                self._offer(job.order, progress.stop, self.links[: self.links.index(link)])
+    def _follow(self, job: Job, link: Link, progress: m.Progress) -> None:
+        job.coming = progress.stop - progress.start
+        job.ranges[link.name] = progress.start, progress.stop
+        if progress.done and job.coming:
+            self._offer(job.order, progress.stop, self.links[: self.links.index(link)])
+
+    def _watch(self, job: Job, link: Link, now: float) -> None:
         if slow := job.coming == p.SEARCHING and now - job.since > SLOW_S:
             self._slow[link] = job.started
         gone = not link.report or link.starts != job.started or now - link.heard > SILENT_S
-        if gone or (slow and job.left) or (progress and progress.done):
+        if gone or (slow and job.left):
             self._pass_on(job, now)
 
     def _serving(self, link: Link, now: float) -> bool:
@@ -148,12 +155,14 @@ class Lower:
 
     def _pass_on(self, job: Job, now: float) -> None:
         job.link, job.coming, job.since = None, 0, now
+        self._working.pop(job.order.job, None)
         if any(stop == len(job.order.keys) for _, stop in job.ranges.values()):
             return
         while job.left and not job.link:
             link = job.left.pop(0)
             if self._serving(link, now) and link.send(job.order):
                 job.link, job.started, job.coming = link, link.starts, p.SEARCHING
+                self._working[job.order.job] = job
 
     def flush(self, namespace: str | None) -> None:
         """It is recorded even with no tiers, since the next daemon may have some."""
