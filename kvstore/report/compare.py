@@ -1,6 +1,5 @@
 """Saved results side by side: at equal interactivity, and where their scenarios differ."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,10 +50,10 @@ class Comparison:
         for label, result in results.items():
             for run in result.runs:
                 setups.setdefault((label, run.setup), []).append(run)
-        uses = Counter(setup for _, setup in setups)
+        by_label, by_setup = (len({key[i] for key in setups}) == len(setups) for i in (0, 1))
         self.series = []
         for (label, setup), runs in setups.items():
-            name = setup if max(uses.values()) == 1 else f"{label}: {setup}"
+            name = setup if by_setup else label if by_label else f"{label}: {setup}"
             runs.sort(key=lambda run: run.concurrency)
             self.series.append(Series(name, results[label], runs, self._frontier(runs)))
 
