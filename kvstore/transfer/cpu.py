@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from threading import Thread
 from typing import Any
@@ -13,7 +14,7 @@ from .arena import Arena
 from .layout import Layout
 from .mover import Ints, Loading
 
-QUICK_BYTES = 512 * 2**10
+QUICK_BYTES = 5 * 2**20
 THREAD_BYTES = 16 * 2**20  # less than this is not worth a thread
 THREADS = 4  # one cannot fill the memory bus, and more would crowd the engine
 
@@ -80,13 +81,27 @@ class CpuMover:
             (*fixed, pages + start, at + start, stop - start, each)
             for (start, stop), each in zip(pairwise(ends), progress, strict=True)
         )
-        threads = []
-        for args in others:
+        if not others:
+            lib.kv_copy(*own)
+            return
+        # On busy cores Linux leaves new threads where they start, so each gets cores of its own.
+        cores, threads = sorted(os.sched_getaffinity(0)), []
+        for i, args in enumerate(others, 1):
             try:
-                (thread := Thread(target=lib.kv_copy, args=args)).start()
+                share = cores[i :: len(progress)]
+                (thread := Thread(target=_copy_on, args=(share, args))).start()
                 threads.append(thread)
             except RuntimeError:  # Python is exiting, or the process may have no more threads
                 lib.kv_copy(*args)
-        lib.kv_copy(*own)
+        _copy_on(cores[:: len(progress)], own)
         for thread in threads:
             thread.join()
+
+
+def _copy_on(cores: list[int], args: tuple[Any, ...]) -> None:
+    before = os.sched_getaffinity(0)
+    with suppress(OSError):
+        os.sched_setaffinity(0, cores)
+    lib.kv_copy(*args)
+    with suppress(OSError):
+        os.sched_setaffinity(0, before)
