@@ -74,7 +74,8 @@ void kv_submit(kv_load *l) {
     kv_reach(&l->progress, l->group_count);
 }
 
-void kv_discard(const kv_runtime *runtime, void **events, int32_t count) {
-    while (count--)
-        if (events[count]) runtime->EventDestroy(events[count]);
+void kv_discard(kv_load *l) {
+    for (int i = 0; i < l->group_count + KV_SPARE_EVENTS; i++)
+        if (l->events[i]) l->runtime->EventDestroy(l->events[i]);
+    l->events = NULL;
 }

@@ -46,7 +46,7 @@ typedef struct {
     int64_t staging, half;
     kv_kernel staged;    /* its n is the pages of all runs */
     kv_kernel direct[2]; /* for the other pages, which they read from the arena */
-    void **events;       /* one for each group and KV_SPARE_EVENTS more, for kv_discard to end */
+    void **events;       /* one for each group and KV_SPARE_EVENTS more */
     int32_t progress;    /* the groups whose events are recorded, for kv_wait */
     int32_t error;
 } kv_load;
@@ -55,4 +55,6 @@ typedef struct {
 
 /* Returns once every byte has arrived or, with `error` set, once nothing moves any more. */
 void kv_submit(kv_load *load);
-void kv_discard(const kv_runtime *runtime, void **events, int32_t count);
+
+/* After kv_submit, and on its thread: ends the events, and sets `events` to NULL. */
+void kv_discard(kv_load *load);

@@ -41,6 +41,7 @@ class Reservation(NamedTuple):
     offsets: NDArray[np.int64]
     missing: int
     first_gone: bool
+    flushed: int
 
 
 class Client:
@@ -172,7 +173,12 @@ class Client:
             room, lease = self._try(request, p.Reserved | Literal["again"])
             if room != "again":
                 return room and Reservation(
-                    lease, _ints(room.positions), _ints(room.offsets), room.missing, room.first_gone
+                    lease,
+                    _ints(room.positions),
+                    _ints(room.offsets),
+                    room.missing,
+                    room.first_gone,
+                    room.flushed,
                 )
         return None
 

@@ -154,6 +154,7 @@ class Reserved(Struct):
     offsets: memoryview  # int64: where to write them
     missing: int  # keys that the pool lacks and has no room for
     first_gone: bool  # the pool lacks the first key
+    flushed: int = 0  # how many flushes the pool has had
 
 
 class Commit(Write, tag="commit"):

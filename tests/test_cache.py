@@ -431,6 +431,14 @@ def test_several_hits_load_as_one_through_a_shared_client(pool, device, running)
         eventually(lambda: not client.status().leased_pages)
 
 
+def test_a_store_whose_cache_has_closed_says_so(pool):
+    with Client(pool, timeout=20) as client:
+        with Cache(filled(), "m", client) as cache:
+            store = cache.store(chain("a", 2), [0, 1], range(1))
+        with pytest.raises(BadInput, match="this cache is closed"):
+            store.add(range(1, 2))
+
+
 def test_a_lookup_may_ask_for_another_window(pool):
     keys = chain("a", 6)
     with Cache(filled(), "m", pool, window=1) as cache:

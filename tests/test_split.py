@@ -5,28 +5,32 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 from kvstore import BadInput, Cache
-from kvstore.transfer import operations
+from kvstore.transfer import cpu, operations
 from kvstore.transfer.cpu import CpuMover
 from kvstore.transfer.split import Exchange
 
 from .support import ROOT, chain, eventually, run
 
 
-def test_ranks_read_one_copy_between_them_whatever_befalls_one(node):
-    result = run("tests.ranks", node.start().path, node.daemon.pid, cwd=ROOT)
+def test_ranks_read_one_copy_between_them_whatever_befalls_one(node, device):
+    gpus = max(torch.cuda.device_count(), 1)
+    world = 8 if device == "cpu" else max(n for n in (1, 2, 4, 8) if n <= gpus)
+    result = run("tests.ranks", node.start().path, node.daemon.pid, device, world, cwd=ROOT)
     reads = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
-    assert len(reads) == 8, result.stderr
+    assert len(reads) == world, result.stderr
     read = {case: sorted(each[case] for each in reads) for case in reads[0]}
-    for ranks in 2, 4, 8:
+    for ranks in [n for n in (2, 4, 8) if n <= world] or [1]:
         for pages in 1, 7, 23:
             shares = read[f"{ranks} ranks, {pages} pages"]
-            assert sum(shares) == pages * 8 // ranks and max(shares) == -(-pages // ranks)
-        assert sum(read[f"{ranks} ranks, in rounds"]) == 23 * 8 // ranks
-    assert read["one rank lacks its hit"] == [0] + [23] * 7
-    assert read["ranks differ"] == [22] * 4 + [23] * 4
-    assert read["too small"] == [7] * 8
+            assert sum(shares) == pages * world // ranks and max(shares) == -(-pages // ranks)
+        assert sum(read[f"{ranks} ranks, in rounds"]) == 23 * world // ranks
+    assert read["one rank lacks its hit"] == [0] + [23] * (world - 1)
+    assert read["ranks differ"] == sorted(22 + rank % 2 for rank in range(world))
+    assert read["shards differ"] == [23] * world
+    assert read["too small"] == [7] * world
     assert sum(read["no daemon"]) == 23
 
 
@@ -41,6 +45,7 @@ def stuck(pool, monkeypatch):
     layer, keys, gate = np.zeros((256, 2**16), np.uint8), chain("a", 64), threading.Event()
     layer[:64] = keys[:, :1]
     copy = CpuMover._copy
+    monkeypatch.setattr(cpu, "QUICK_BYTES", 0)
     with Cache([layer], "m", pool, timeout=20) as cache:
         cache.store(keys, range(64)).wait()
         monkeypatch.setattr(

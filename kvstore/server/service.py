@@ -138,7 +138,7 @@ class Service:
             if body.encoding or not space.packed_bytes:  # else it repeats what did not pack
                 self._counts.add(space.namespace, "deduplicated_bytes", skipped * space.page_bytes)
             self._counts.add(space.namespace, "stored_bytes", stored)
-        return p.Reserved(room.positions.data, room.offsets.data, *room[2:])
+        return p.Reserved(room.positions.data, room.offsets.data, *room[2:], self._lower.flushed)
 
     def _commit(self, body: p.Commit, lease: LeaseId) -> int:
         write = range(body.start, body.stop)

@@ -132,7 +132,7 @@ class Cache:
     ) -> Load:
         """Load all the pages, or some parts of them."""
         places = np.concatenate([np.empty(0, np.int64), *map(self._offsets, hits)])
-        _check(slots, len(places), "pages in the hit", copier.layout)
+        _check(slots, len(places), "pages in the hit", copier)
         if isinstance(slots, np.ndarray):
             taken = np.zeros(copier.layout.slots, bool)
             taken[slots] = True
@@ -179,7 +179,7 @@ class Cache:
         """
         copier, packed = self._open(), Keys.pack(keys)
         slots = _slots(slots, copier.layout, trusted)
-        _check(slots, len(packed), "keys", copier.layout)
+        _check(slots, len(packed), "keys", copier)
         rank, ranks = split
         if not 0 <= rank < ranks:
             raise BadInput(f"split must be (rank, ranks) with 0 <= rank < ranks, not {split}")
@@ -224,7 +224,8 @@ def _slots(given: Any, layout: Layout, trusted: bool) -> Slots:
     return given if unread else integers(given, "slots")
 
 
-def _check(slots: Slots, count: int, of: str, layout: Layout) -> None:
+def _check(slots: Slots, count: int, of: str, copier: Copier) -> None:
+    layout = copier.layout
     if len(slots) != count:
         raise BadInput(f"{count} {of} but {len(slots)} slots; their lengths must be equal")
     if (
@@ -232,3 +233,4 @@ def _check(slots: Slots, count: int, of: str, layout: Layout) -> None:
         and (wrong := slots[slots.view(np.uint64) >= layout.slots]).size
     ):
         raise BadInput(f"slot {wrong[0]} is out of range: the layers have {layout.slots} slots")
+    copier.check_exchanged(slots)

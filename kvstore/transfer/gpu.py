@@ -1,29 +1,22 @@
 """Copies for buffers on a GPU: the kernel reads and writes the arena itself, on side streams."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from .._native import ffi
 from ..kernels import gather
 from ..kernels import pack as packing
 from ..space import ALIGN, PACKED, RAW, decode
-from . import dma as submitted
 from . import driver
 from .arena import Arena
+from .dma import Dma, Part
 from .layout import Layout
 from .mover import LANES, Flags, Ints, Loading, Slots, layer_groups
 
-
-class Part(NamedTuple):
-    """The pages of a copy that one kernel moves."""
-
-    kernel: gather.Kernel
-    pages: torch.Tensor  # [2, n]: each one's address and slot
-    more: tuple[int, ...] = ()  # the kernel's further arguments
+STAGED = 2  # beside the encodings: a raw page that the copy engine brings
 
 
 class GpuMover:
@@ -32,7 +25,8 @@ class GpuMover:
         self._device = device = torch.device(layout.device)
         table, packed_bytes = packing.plan(layout.table, layout.bf16)
         gains = packed_bytes + ALIGN <= layout.page_bytes
-        self.packed_bytes = packed_bytes if pack and gains else 0
+        aligned = layout.table[layout.bf16, 4].all()  # or pages of one space would differ
+        self.packed_bytes = packed_bytes if pack and gains and aligned else 0
         encodings = [(gather, layout.table), *[(packing, table)] * bool(self.packed_bytes)]
         with torch.cuda.device(device):
             self._shifts = driver.register(arena)
@@ -46,7 +40,7 @@ class GpuMover:
                 ]
                 for load in (True, False)
             )
-            self._staging = submitted.Staging.of(device) if dma else None
+            self._dma = Dma(layout, arena) if dma else None
             if dma:
                 self.prepare_shuttles()
             # Fill torch's caching allocators, so that a request need not ask the driver for memory.
@@ -60,89 +54,30 @@ class GpuMover:
         stream, ready = self._lanes[lane], self.mark()
         groups = layer_groups(layers, len(slots) * self._layout.bytes_in(layers))
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            if self._staging:
-                return self._submit(self._staging, stream, places, slots, groups, ready)
-            events = self._copy(self._direct(places, slots, ready), stream, groups, ready)
+            if self._dma:
+                parts_for = partial(self._parts, places, slots, ready)
+                return self._dma.load(places, groups, stream, ready, parts_for)
+            events = self._copy(self._parts(places, slots, ready), stream, groups, ready)
 
         def wait_layer(layer: int, device: torch.device = self._device) -> None:
             events[layer - layers.start].wait(torch.cuda.current_stream(device))
 
         return Loading(lambda: self._sleep_until(events[-1]), wait_layer)
 
-    def _direct(
-        self, places: Ints, slots: Slots, ready: Any, rest: Flags | None = None
+    def _parts(
+        self, places: Ints, slots: Slots, ready: Any, staged: Flags | None = None
     ) -> list[Part]:
-        """For the pages, or the `rest` of them, that kernels read from the arena."""
-        if rest is None and not self.packed_bytes:
+        """One for each kernel that has pages to load. That of the `staged` comes last."""
+        if staged is None and not self.packed_bytes:
             return [Part(self._gather[RAW], self._pages(places, slots, None, ready))]
-        offsets, encodings = decode(places)
-        chosen = [
-            np.flatnonzero((encodings == encoding) & (True if rest is None else rest))
-            for encoding in range(len(self._gather))
-        ]
+        (offsets, kinds), kernels = decode(places), dict(enumerate(self._gather))
+        if staged is not None:
+            kinds[staged], kernels[STAGED] = STAGED, self._staged[True]
         return [
-            Part(kernel, self._pages(offsets, slots, which, ready), (0,) * (encoding == PACKED))
-            for encoding, (kernel, which) in enumerate(zip(self._gather, chosen, strict=True))
-            if len(which)
+            Part(kernel, self._pages(offsets, slots, which, ready), (0,) * (kind == PACKED))
+            for kind, kernel in kernels.items()
+            if len(which := np.flatnonzero(kinds == kind))
         ]
-
-    def _submit(
-        self,
-        staging: submitted.Staging,
-        stream: Any,
-        places: Ints,
-        slots: Slots,
-        groups: Sequence[range],
-        ready: Any,
-    ) -> Loading:
-        layout, arena = self._layout, self._arena
-        room, width = -(-layout.page_bytes // ALIGN) * ALIGN, max(map(layout.bytes_in, groups))
-        raw = np.where(places % ALIGN == RAW, places, -1) if self.packed_bytes else places
-        staged, starts, lengths = submitted.runs_of(raw, room, arena.part_bytes, width)
-        staged &= raw >= 0
-        claimed = bool(staged.any()) and staging.claim(stream)
-        try:
-            parts = self._direct(places, slots, ready, ~staged if claimed else None)
-            direct = [
-                submitted.native(kernel, pages.shape[1], pages.data_ptr(), *more)
-                for kernel, pages, more in parts
-            ]
-            fields = {
-                "device": self._device.index,
-                "copies": ffi.cast("void *", staging.stream.cuda_stream),
-                "kernels": ffi.cast("void *", stream.cuda_stream),
-                "ready": ffi.cast("void *", ready.cuda_event),
-                "direct": direct,
-                "direct_count": len(direct),
-            }
-            if claimed:
-                pages, kernel = (
-                    self._pages(places, slots, staged.nonzero()[0], ready),
-                    self._staged[1],
-                )
-                parts.append(Part(kernel, pages))
-                fields["staged"] = submitted.native(
-                    kernel, pages.shape[1], pages[1].data_ptr(), 0, 0
-                )
-                fields["staging"], fields["half"] = (
-                    staging.memory.data_ptr(),
-                    len(staging.memory) // 2,
-                )
-                fields["room"] = room
-            runs = np.column_stack([arena.address + starts, lengths])[starts >= 0]
-            loading = submitted.submission(layout, groups, runs, fields, (parts, ready))
-        except BaseException:
-            if claimed:
-                staging.release()
-            raise
-
-        def finish() -> None:
-            try:
-                loading.finish()
-            finally:
-                staging.release()
-
-        return loading._replace(finish=finish) if claimed else loading
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
@@ -166,15 +101,15 @@ class GpuMover:
         self, offsets: Ints, slots: Ints, layers: range, after: Any, encoding: int
     ) -> Callable[[], Flags | None]:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stores):
-            part, overflow = Part(self._scatter[encoding], self._upload(offsets, slots)), None
-            if encoding == PACKED:
-                overflow = torch.zeros(len(slots), dtype=torch.int32, device=self._device)
-                part = part._replace(more=(overflow.data_ptr(),))
+            part, flags = Part(self._scatter[encoding], self._upload(offsets, slots)), None
+            if encoding == PACKED:  # the kernel sets these, as it does the arena's bytes
+                flags = torch.zeros(len(slots), dtype=torch.int32, device="cpu", pin_memory=True)
+                part = part._replace(more=(flags.data_ptr(),))
             event = self._copy([part], self._stores, [layers], after)[-1]
 
         def finish() -> Flags | None:
             self._sleep_until(event)
-            return None if overflow is None else self.on_host(overflow, event) != 0
+            return None if flags is None else flags.numpy() != 0
 
         return finish
 
@@ -198,7 +133,8 @@ class GpuMover:
         layout, stream = self._layout, torch.cuda.current_stream(self._device)
         where = address - layout.starts[layers.start], layout.bytes_in(layers)
         rows = layout.rows[layers.start], layout.rows[layers.stop]
-        slots.record_stream(stream)
+        for used in slots, self._tables[RAW]:  # as closing the cache does not wait for this
+            used.record_stream(stream)
         with torch.cuda.device(self._device):
             self._staged[load](stream.cuda_stream, slots.data_ptr(), *where, len(slots), *rows)
 

@@ -22,6 +22,7 @@ from .mover import LANES, Flags, Ints, Mover, Slots
 LONGER = 4  # a load queues behind none that is more than this many times its size
 SLICE_BYTES = 512 * 2**20  # of a store, between two looks at whether loads are running
 YIELD_BYTES, YIELD_S = 4 * 2**20, 0.5  # a store this large lets loads go first, for this long
+PATIENCE, REST = 1024, 16  # see `Packing`
 
 _DONE: Future[None] = Future()
 _DONE.set_result(None)
@@ -74,13 +75,40 @@ class Queue:
         self._thread.shutdown()
 
 
+class Packing:
+    """Whether packing pays. Once `PATIENCE` pages have overflowed, and fewer than a third as many
+    have packed, `REST` pages go raw for each further one that overflows."""
+
+    def __init__(self) -> None:
+        self._credit: float = PATIENCE
+
+    def encoding(self) -> int:
+        return PACKED if self._credit > 0 else RAW
+
+    def count(self, raw: int = 0, packed: int = 0, overflowed: int = 0) -> None:
+        self._credit = min(self._credit + raw / REST + 3 * packed - overflowed, PATIENCE)
+
+
 class Copier:
     """One cache's mover and queues. A copy waits for earlier ones on its slots, and no others."""
 
     def __init__(self, layout: Layout, mover: Mover) -> None:
-        self.layout, self.mover = layout, mover
+        self.layout, self.packing = layout, Packing()
+        self._mover: Mover | None = mover
         self.lanes = [Queue("load", layout.slots) for _ in range(LANES)]
         self.stores = Queue("store", layout.slots)
+        self.unexchanged: dict[int, Ints] = {}  # the slots of split loads that no queue will fill
+
+    @property
+    def mover(self) -> Mover:
+        if (mover := self._mover) is None:
+            raise BadInput("this cache is closed")
+        return mover
+
+    def check_exchanged(self, slots: Slots) -> None:
+        for theirs in [*self.unexchanged.values()]:
+            if (both := theirs[np.isin(theirs, _known(slots))]).size:
+                raise BadInput(f"slot {both[0]} is in a split load; wait for its last layer first")
 
     def loads_of(self, slots: Slots) -> list[Future[None]]:
         return [job for lane in self.lanes for job in lane.last(slots)]
@@ -110,7 +138,7 @@ class Copier:
     def close(self) -> None:
         for queue in self.stores, *self.lanes:
             queue.close()
-        del self.mover  # unmaps the arena, even if the caller keeps a finished store
+        self._mover = None  # unmaps the arena, even if the caller keeps a finished store
 
 
 def _result(future: Future[None]) -> None:
@@ -150,15 +178,15 @@ class PoolLoad:
     ) -> None:
         self._layers, self._future = layers, _DONE
         self.seconds, began = 0.0, time.perf_counter()
-        pages: float = len(places)
-        if packed := copier.mover.packed_bytes:
-            pages -= np.count_nonzero(places & PACKED) * (1 - packed / copier.layout.page_bytes)
-        self.bytes = round(pages * copier.layout.bytes_in(layers))
         self._wait_layer: Callable[[int], None] = lambda layer: None
-        if not (len(slots) and layers):
-            end()
-            return
         try:
+            pages: float = len(places)
+            if packed := copier.mover.packed_bytes:
+                pages -= np.count_nonzero(places & PACKED) * (1 - packed / copier.layout.page_bytes)
+            self.bytes = round(pages * copier.layout.bytes_in(layers))
+            if not (len(slots) and layers):
+                end()
+                return
             lane = copier.lane_for(slots)
             finish, self._wait_layer, quick = copier.mover.load(places, slots, layers, lane)
         except BaseException:
@@ -209,7 +237,7 @@ class Store:
         self._left = set(copier.layout.layers)
         self._room: Reservation | None = None
         self._guard, self._future, self._asked = threading.Lock(), _DONE, False
-        self._encoding = PACKED if write.space.packed_bytes else RAW
+        self._encoding = RAW
         self._overflow: Flags | None = None  # the reserved pages that did not pack
         self._stored = self.copied = self.bytes = 0
         self.pages, self.parent_gone = len(slots), False
@@ -233,12 +261,38 @@ class Store:
                 self._left.difference_update(layers)
 
     def _run(self, earlier: list[Future[None]], after: Any, layers: range, last: bool) -> None:
-        write, client = self._write, self._client
+        write, packing = self._write, self._copier.packing
         if not self._asked:
-            self._asked, self._room = True, client.reserve(write, self._parent, self._encoding)
+            self._asked, self._encoding = (
+                True,
+                packing.encoding() if write.space.packed_bytes else RAW,
+            )
+            self._room = self._client.reserve(write, self._parent, self._encoding)
         room, self._room = self._room, None  # after a failure, no later layer can publish it
         if room is None:
             return
+        self._fill(room, earlier, after, layers)
+        if not last:
+            self._room = room
+            return
+        self.parent_gone = self._parent and room.first_gone
+        failed = self._publish(room)
+        if self._encoding == RAW:
+            packing.count(raw=len(room.offsets))
+        else:
+            packing.count(packed=len(room.offsets) - failed, overflowed=failed)
+        if failed and (again := self._client.reserve(write, self._parent)):
+            self._encoding, self._overflow = RAW, None
+            if again.flushed == room.flushed:
+                self._fill(again, [], after, self._copier.layout.layers)
+                self._publish(again)
+            elif again.lease:  # a flush fails the stores that are open
+                again.lease.release()
+        self.seconds = time.perf_counter() - self._began
+
+    def _fill(
+        self, room: Reservation, earlier: list[Future[None]], after: Any, layers: range
+    ) -> None:
         if room.lease and len(room.offsets):
             done = room.lease.use()
             try:
@@ -250,21 +304,17 @@ class Store:
                 raise
             finally:
                 done()
-        if not last:
-            self._room = room
-            return
+
+    def _publish(self, room: Reservation) -> int:
+        """All but the pages that overflowed. Returns how many did."""
+        write, count = self._write, len(room.offsets)
         failed = room.offsets[:0] if self._overflow is None else room.offsets[self._overflow]
-        had, copied = self.pages - room.missing, len(room.offsets) - len(failed)
-        self._stored = client.commit(write, room.lease, failed) if room.lease else had
-        self.copied += copied
-        self.bytes += len(room.offsets) * (
-            write.space.packed_bytes if self._encoding == PACKED else write.space.page_bytes
-        )
-        self.parent_gone = self._parent and room.first_gone
-        if len(failed) and self._stored >= had - len(failed):  # and not flushed meanwhile
-            self._asked, self._encoding, self._overflow = False, RAW, None
-            self._run([], after, self._copier.layout.layers, last)
-        self.seconds = time.perf_counter() - self._began
+        had = self.pages - room.missing
+        self._stored = self._client.commit(write, room.lease, failed) if room.lease else had
+        self.copied += count - len(failed)
+        packed = self._encoding == PACKED
+        self.bytes += count * (write.space.packed_bytes if packed else write.space.page_bytes)
+        return len(failed)
 
     def _copy(self, room: Reservation, layers: range, after: Any) -> None:
         """A slice at a time, each started before the last has ended, and none during a load."""

@@ -2,19 +2,23 @@
 they exchange the shares on their devices."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import BadInput
+from ..errors import BadInput, Error
 from .mover import Slots, layer_groups
 from .operations import Copier, Load, check_layer
 
 STAGING_BYTES = 128 * 2**20
 LEAST_BYTES = 128 * 2**20  # which take the link 2.5 ms; a vote and ten collectives cost about 1
+
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in 2.13
 
 
 class Exchange:
@@ -47,7 +51,7 @@ class Exchange:
     def gather(self, size: int) -> None:
         whole = self.memory[: size * self.ranks]
         own = whole[size * self.rank :][:size]
-        dist.all_gather_into_tensor(whole, own, self.group)
+        _all_gather(whole, own, self.group)
 
     def plan(self, copier: Copier, pages: int, layers: range) -> "Plan | None":
         """None if such a load is not split. That must depend on nothing that ranks differ in."""
@@ -85,39 +89,51 @@ class SplitLoad:
     def __init__(
         self, plan: Plan, copier: Copier, slots: Slots, start: Callable[[Sequence[slice]], Load]
     ) -> None:
-        self._plan, self._copier, self._began = plan, copier, time.perf_counter()
+        self._plan, self._layout, self._began = plan, copier.layout, time.perf_counter()
         self._layers = range(plan.groups[0].start, plan.groups[-1].stop)
         self._loads: list[Load] = []
         self._left, self._marks, self.seconds = deque(plan.groups), dict[int, Any](), 0.0
-        digest = -1
+        self._broken, digest = False, -1
         try:
-            self._slots, self._ready = copier.mover.on_device(slots), copier.mover.mark()
-            self._loads.append(start(plan.own))
-            shape = len(slots), self._layers.start, self._layers.stop, copier.layout.page_bytes
-            digest = hash(shape) % 2**62
-        finally:
-            agreed = plan.exchange.agree(digest)
-        if not agreed:
-            self._left.clear()
             try:
+                self._mover = mover = copier.mover
+                self._slots, self._ready = mover.on_device(slots), mover.mark()
+                self._loads.append(start(plan.own))
+                shape = len(slots), self._layers.start, self._layers.stop
+                digest = hash((*shape, int(self._layout.digest, 16))) % 2**62
+            finally:
+                agreed = plan.exchange.agree(digest)
+            if not agreed:
+                self._left.clear()
                 self._loads.append(start(plan.others))
-            except BaseException:
-                self._loads[0].wait()
-                raise
+        except BaseException:
+            for load in self._loads:  # the caller gets no handle, and may reuse the slots
+                load.wait()
+            raise
         self.bytes = sum(load.bytes for load in self._loads)
+        self._exchanged = weakref.finalize(self, copier.unexchanged.pop, id(self), None)
+        if agreed and isinstance(slots, np.ndarray):
+            copier.unexchanged[id(self)] = slots
 
     def wait_layer(self, layer: int) -> None:
         layer = check_layer(layer, self._layers)
         while self._left and self._left[0].start <= layer:
-            self._exchange(self._left.popleft())
+            if self._broken:
+                raise Error("an exchange of this load failed, and the ranks are out of step")
+            self._broken = True
+            self._exchange(self._left[0])
+            self._broken = False
+            self._left.popleft()
+        if not self._left:
+            self._exchanged()
         for load in self._loads:
             load.wait_layer(layer)
         if layer in self._marks:
-            self._copier.mover.follow(self._marks[layer])
+            self._mover.follow(self._marks[layer])
 
     def _exchange(self, group: range) -> None:
-        exchange, mover, slots = self._plan.exchange, self._copier.mover, self._slots
-        width, address = self._copier.layout.bytes_in(group), exchange.memory.data_ptr()
+        exchange, mover, slots = self._plan.exchange, self._mover, self._slots
+        width, address = self._layout.bytes_in(group), exchange.memory.data_ptr()
         self._loads[0].wait_layer(group[-1])
         for mark in self._ready, exchange.mark or self._ready:
             mover.follow(mark)
@@ -143,7 +159,7 @@ class SplitLoad:
 
     def _reached(self, wait: bool) -> bool:
         last = self._marks.get(self._layers[-1])
-        if last is not None and not self._copier.mover.reached(last, wait):
+        if last is not None and not self._mover.reached(last, wait):
             return False
         self.seconds = self.seconds or time.perf_counter() - self._began
         return True
