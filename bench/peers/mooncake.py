@@ -24,6 +24,7 @@ from . import HOST, SLACK, server
 
 MASTER, CLIENT = 50051, 50052
 SCRATCH = 2**20  # the calls here copy straight from and to registered buffers
+SHARED_BYTES = 2**20  # less goes by TCP: on a busy CPU, sharing with 64 clients failed
 MOST_PIECES = 150_000
 Keys = list[list[str]]  # for each group
 
@@ -76,7 +77,9 @@ class Mooncake(Contender):
         if self.device == "cpu":
             for tensors in self.buffers.groups:
                 stack.callback(MooncakeHostMemAllocator().free, tensors[0].data_ptr())
-            self._store, self._direct = MooncakeDistributedStore(), _client(0, stack)
+            self._store = self._direct = _client(0, stack)
+        if self.device == "cpu" and self.case.bytes >= SHARED_BYTES:
+            self._store = MooncakeDistributedStore()
             _ok(self._store.setup_dummy(0, SCRATCH, f"{HOST}:{CLIENT}"))
             stack.callback(self._store.close)
         for group, tensors in zip(self.shape.groups, self.buffers.groups, strict=True):
