@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import astuple
+
 from ..sizes import size_text
 from . import metrics
 from .results import Result, Run, Targets
@@ -34,6 +36,9 @@ def answer(result: Result) -> list[str]:
         goal = "meets the latency target" if _aimed(targets) else "is as good as the largest"
         found = f"the smallest pool that {goal} is {size_text(size or 0)}"
         said.append(f"At {_agents(level)}, {found if size else f'no pool size {goal}'}.")
+    rates = astuple(scenario.rates)
+    if any(rate is not None for rate in rates) and (None in rates or not scenario.gpus):
+        said.append("Costs are unset: they need all three rates, and --gpus for a live server.")
     if not _aimed(targets):
         said.append("To learn how many agents it serves, give --ttft-target and more levels.")
     return [*filter(None, said), f"These are AgentX-style results, with {runs[0].timing} times."]

@@ -203,6 +203,9 @@ def _add_modelled(made: Scenario, given: Given) -> None:
     def tokens(size: int | None) -> int:
         return min((size or 0) // profile.kv_bytes_per_token, MAX_TOKENS)
 
+    for tier in "disk", "cluster":
+        if (room := given[f"{tier}_size"]) and not tokens(room):
+            raise UsageError(f"--{tier}-size {room} cannot hold a token; give a size such as 2TiB")
     pool = given["pool_tokens"] or map(tokens, given["pool_size"] or [made.dram_share_bytes])
     if given["pool_size"] or given["pool_tokens"]:
         made.dram_share_bytes = None
