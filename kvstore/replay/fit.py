@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 
 def fitted(result: Result, base: Profile) -> Profile:
-    """Page sizes stay the base's, and so does the link's rate if the run shows no cost of loads."""
+    """Page sizes stay the base's, and so does the link's rate unless the run has many loads."""
     live = result.scenario.live
     if not live:
         raise BadInput("that result is modelled; fit to one from `kvstore replay --url`")
@@ -106,7 +106,8 @@ def _solve(rows: list[list[float]], which: str) -> list[float]:
     table = np.array(rows, float)
     seen, terms = table[:, 0], table[:, 1:]
     scale = np.maximum(terms.max(axis=0), 1e-30)
-    terms, used, weights = terms / scale, np.ones(len(scale), bool), 1 / np.maximum(seen, 1e-6)
+    used = np.count_nonzero(terms, axis=0) >= FEWEST  # a rarer term would only fit noise
+    terms, weights = terms / scale, 1 / np.maximum(seen, 1e-6)
     for _ in range(30):
         factors = np.zeros(len(used))
         factors[used] = np.linalg.lstsq(terms[:, used] * weights[:, None], seen * weights, None)[0]
