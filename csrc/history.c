@@ -24,8 +24,7 @@ static int kind(const kv_visit *v) {
 static void count_wait(kv_history *h, kv_visit *v, double from, double to, double pages) {
     for (int b = age_bucket(from); pages && b < KV_AGES && from < to; b++) {
         double until = fmin(to, bucket_end(b));
-        float *waited = h->waited + kind(v) * KV_AGES + b;
-        *waited = fmax(*waited + pages * (until - from), 0);
+        h->waited[kind(v) * KV_AGES + b] += pages * (until - from);
         h->states[kind(v)] |= KV_SEEN;
         from = until;
     }
@@ -37,10 +36,11 @@ static void settle(kv_history *h, kv_visit *v, double now) {
     v->counted = now - v->time;
 }
 
-void kv_settle(kv_history *h, double now) {
-    while (h->first != h->last && age_bucket(now - V(h->first + 1).time) >= KV_AGES) h->first++;
-    for (uint32_t number = h->last; number != h->first; number--)
-        if (V(number).pages) settle(h, &V(number), now);
+/* A stretch of the ring. */
+void kv_settle(kv_history *h, uint32_t start, uint32_t count, double now) {
+    for (uint32_t at = start; at < start + count; at++)
+        if (V(at).pages && ((h->last - at) & h->visit_mask) < h->last - h->first)
+            settle(h, &V(at), now);
 }
 
 uint32_t begin_visit(kv_history *h, double now) {
@@ -81,6 +81,7 @@ void hand_over(kv_history *h, uint32_t from, uint32_t to, int32_t pages, double 
     h->returns += (double)pages * pages;
     old->pages -= pages, old->lost += pages;
     if (!v->gap && pages > old->pages) { /* the next turn of a session, and not a fork of it */
+        old->heir = to;
         v->gap = 1 + (gap >= 10) + (gap >= 30) + (gap >= 120);
         v->pace = old->gap ? 0.75 * old->pace + 0.25 * log2(gap + 1) : log2(gap + 1);
     }
@@ -88,7 +89,25 @@ void hand_over(kv_history *h, uint32_t from, uint32_t to, int32_t pages, double 
 
 float worth_of(kv_history *h, uint32_t visit, double now) {
     if (!known(h, visit)) return 0;
-    int age = age_bucket(now - V(visit).time), row = kind(&V(visit));
-    if (!((h->states[row] |= KV_SEEN) & KV_RANKED)) return age < KV_AGES ? h->average[age] : 0;
-    return age < KV_AGES ? h->worth[row * KV_AGES + age] : 0;
+    kv_visit *v = &V(visit);
+    int age = age_bucket(now - v->time), row = kind(v);
+    if (age >= KV_AGES) return 0;
+    if (!v->pages && !v->lost) return h->average[age]; /* it has no chain to learn from */
+    return (h->states[row] |= KV_SEEN) & KV_RANKED ? h->worth[row * KV_AGES + age] : h->average[age];
+}
+
+/* A hit may need window pages that earlier turns stored, and no lookup behind HBM says so. They
+ * stay for one more turn, and then until the session has grown by a window. */
+float window_worth(kv_history *h, uint32_t visit, int64_t window, double now) {
+    uint32_t heir = visit;
+    for (int turns = 0; turns < 16 && window > 0 && known(h, heir) && V(heir).heir; turns++) {
+        if (turns) window -= V(heir).grown;
+        if (window > 0) heir = V(heir).heir;
+    }
+    return fmaxf(worth_of(h, visit, now), worth_of(h, heir, now));
+}
+
+void kv_sum_rows(float *restrict sums, const float *restrict rows, const int64_t *groups, int64_t n) {
+    for (int64_t i = 0; i < n; i++)
+        for (int age = 0; age < KV_AGES; age++) sums[groups[i] * KV_AGES + age] += *rows++;
 }

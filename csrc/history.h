@@ -10,6 +10,7 @@ typedef struct {
     double counted; /* the age up to which its wait is in `waited` */
     float pace;     /* a running mean of the log2 of its session's pauses */
     int32_t pages, grown, lost;
+    uint32_t heir; /* the visit that took most of its pages */
     uint8_t gap, reason, output;
 } kv_visit;
 
@@ -25,5 +26,6 @@ typedef struct {
     double returns; /* the sum of the squares of the numbers of pages that changed hands */
 } kv_history;
 
-void kv_settle(kv_history *h, double now);
+void kv_settle(kv_history *h, uint32_t start, uint32_t count, double now);
 void kv_finish(kv_history *h, uint32_t visit, int reason, int64_t output, double now);
+void kv_sum_rows(float *sums, const float *rows, const int64_t *groups, int64_t n);

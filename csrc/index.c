@@ -177,7 +177,10 @@ void kv_publish(kv_index *ix, const int32_t *pages, int64_t n) {
 void kv_evict(kv_index *ix, int32_t share, uint32_t visit, int64_t bytes, int64_t spares) {
     float ceiling = visit ? 1.25 * worth_of(ix->history, visit, ix->now) : INFINITY;
     for (int32_t head; (bytes > 0 || ix->spares < spares) && (head = victim(ix, share)) >= 0;) {
-        if (ix->heaps[S(head).share].leaves->worth > ceiling) return;
+        if (ix->heaps[S(head).share].leaves->worth > ceiling) {
+            ix->declined++;
+            return;
+        }
         int32_t parent = R(head).parent, pinned = 0, *at = bucket(ix, R(head).key, L(head).family);
         if (parent >= 0) __builtin_prefetch(bucket(ix, R(parent).key, L(head).family));
         for (int32_t page = *at; page >= 0; page = L(page).next)
@@ -190,7 +193,7 @@ void kv_evict(kv_index *ix, int32_t share, uint32_t visit, int64_t bytes, int64_
             if (R(head).used > R(parent).used) R(parent).used = R(head).used;
             replace(ix, head, parent);
         }
-        haunt(ix, R(head).key, S(head).tribe, L(head).visit, 0);
+        if (sampled(R(head).key)) haunt(ix, R(head).key, S(head).tribe, L(head).visit);
         double idle = ix->now - R(head).used / 1e9;
         int age = idle < 1 ? 0 : idle >= 1 << 14 ? 8 : 1 + (63 - __builtin_clzll(idle)) / 2;
         while (*at >= 0) {

@@ -43,6 +43,7 @@ typedef struct {
     int32_t family;
     int32_t share;  /* the quota that it counts against; 0 is none */
     uint32_t tribe; /* a hash of its namespace */
+    int32_t window; /* the longest that its hits have needed, or 0 if its pages form chains */
     int64_t pages;  /* published */
     int64_t bytes;  /* published or pinned */
     int64_t evicted[9]; /* by how long they had been idle: under 1 s, 4 s, 16 s... */
@@ -58,6 +59,8 @@ typedef struct {
     int32_t *buckets;
     int32_t *spare; /* a stack of unused records */
     int32_t count, spares, shares, pinned;
+    int32_t swept, swept_leaves; /* how far kv_rerank has come: heaps, and within the next */
+    uint32_t declined;           /* evictions that stopped at pages worth more than the visit */
     uint64_t mask, seed, clock;
     double now;
 } kv_index;
@@ -78,7 +81,7 @@ void kv_unpin(kv_index *ix, const int32_t *pages, int64_t n);
 void kv_claim(kv_index *ix, kv_keys keys, const int64_t *which, const int64_t *offsets, int64_t n,
               uint32_t size, uint8_t encoding, uint32_t visit, int32_t *pages);
 void kv_publish(kv_index *ix, const int32_t *pages, int64_t n);
-int64_t kv_rerank(kv_index *ix);
+int kv_rerank(kv_index *ix, int32_t most);
 void kv_evict(kv_index *ix, int32_t share, uint32_t visit, int64_t bytes, int64_t spares);
 void kv_drop(kv_index *ix, const int32_t *pages, int64_t n);
 void kv_move(kv_index *ix, char *arena, const int32_t *pages, const int64_t *offsets, int64_t n);

@@ -35,6 +35,7 @@ void resume_visit(kv_history *h, uint32_t visit, double now);
 double age_of(kv_history *h, uint32_t visit, double now);
 void hand_over(kv_history *h, uint32_t from, uint32_t to, int32_t pages, double now);
 float worth_of(kv_history *h, uint32_t visit, double now);
+float window_worth(kv_history *h, uint32_t visit, int64_t window, double now);
 
 /* leaves.c */
 void enqueue(kv_index *ix, int32_t page);
@@ -44,6 +45,13 @@ void replace(kv_index *ix, int32_t leaf, int32_t parent);
 int32_t victim(kv_index *ix, int32_t share);
 
 /* visit.c */
-void haunt(kv_index *ix, const uint8_t *key, uint32_t tribe, uint32_t visit, int always);
+void haunt(kv_index *ix, const uint8_t *key, uint32_t tribe, uint32_t visit);
+
+/* One key in eight has a ghost, since each costs a cache miss. */
+static inline int sampled(const uint8_t *key) {
+    uint64_t w[4];
+    memcpy(w, key, 32);
+    return !((w[0] + w[1] + w[2] + w[3]) * 0x9E3779B97F4A7C15u >> 61);
+}
 
 #pragma GCC visibility pop

@@ -26,13 +26,15 @@ static void place(kv_index *ix, kv_heap *heap, int32_t at, kv_leaf leaf) {
     sink(ix, heap, at, leaf);
 }
 
-static kv_leaf ranked(kv_index *ix, int32_t page) {
-    return (kv_leaf){worth_of(ix->history, L(page).visit, ix->now), page, R(page).used};
+static float worth(kv_index *ix, int32_t page) {
+    if (S(page).window) return window_worth(ix->history, L(page).visit, S(page).window, ix->now);
+    return worth_of(ix->history, L(page).visit, ix->now);
 }
 
 void enqueue(kv_index *ix, int32_t page) {
     kv_heap *heap = ix->heaps + S(page).share;
-    place(ix, heap, L(page).place < 0 ? heap->count++ : L(page).place, ranked(ix, page));
+    kv_leaf leaf = {worth(ix, page), page, R(page).used};
+    place(ix, heap, L(page).place < 0 ? heap->count++ : L(page).place, leaf);
 }
 
 void dequeue(kv_index *ix, int32_t page) {
@@ -65,14 +67,18 @@ int32_t victim(kv_index *ix, int32_t share) {
     return best ? best->page : -1;
 }
 
-int64_t kv_rerank(kv_index *ix) {
-    int64_t leaves = 0;
-    for (kv_heap *heap = ix->heaps; heap < ix->heaps + ix->shares; leaves += heap++->count)
-        for (int32_t at = heap->count; at--;) {
-            if (at >= 8) __builtin_prefetch(&L(heap->leaves[at - 8].page));
-            kv_leaf leaf = heap->leaves[at];
-            leaf.worth = worth_of(ix->history, L(leaf.page).visit, ix->now);
-            sink(ix, heap, at, leaf);
+/* Leaves age, so rank up to `most` of them afresh, from where the last call stopped. Returns 0
+ * at the end of a round. One that others move past that point waits for the next. */
+int kv_rerank(kv_index *ix, int32_t most) {
+    for (; ix->swept < ix->shares; ix->swept++, ix->swept_leaves = 0) {
+        kv_heap *heap = ix->heaps + ix->swept;
+        while (ix->swept_leaves < heap->count) {
+            if (!most--) return 1;
+            kv_leaf leaf = heap->leaves[ix->swept_leaves];
+            float was = leaf.worth;
+            if ((leaf.worth = worth(ix, leaf.page)) == was) ix->swept_leaves++;
+            else place(ix, heap, ix->swept_leaves, leaf);
         }
-    return leaves;
+    }
+    return ix->swept = 0;
 }

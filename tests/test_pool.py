@@ -7,20 +7,22 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvstore import Error, Space
-from kvstore._native import ffi
+from kvstore._native import ffi, lib
 from kvstore.directory import ARENA, Directory
 from kvstore.keys import Keys
 from kvstore.pool import files, room, spaces
+from kvstore.pool.eviction import POLICIES
 from kvstore.pool.index import RECORD
 from kvstore.pool.pool import Pool
 
 from .support import chain, content
 
 SMALL, SHARD = Space("m", "rank 0", 64), Space("m", "rank 1", 64)
-LARGE = Space("other", "all", 192)
+LARGE, WINDOW = Space("other", "all", 192), Space("other", "window", 64, window=2)
+RANKS = np.random.default_rng(0).lognormal(size=(101, lib.KV_AGES)).astype(np.float32)
 
 
 class Rig:
@@ -112,6 +114,12 @@ class LeafFirstLru(RuleBasedStateMachine):
     def teardown(self):
         self.rig.close()
 
+    @initialize(eviction=st.sampled_from(POLICIES))
+    def choose(self, eviction):
+        """Until it has evidence, the learned policy is the same."""
+        self.rig.eviction = eviction
+        self.rig.restart()
+
     def visit(self, path):
         there = [path[:i] for i in range(1, len(path) + 1) if path[:i] in self.used]
         self.used |= dict.fromkeys(there, self.rig.tick())
@@ -163,15 +171,25 @@ class LeafFirstLru(RuleBasedStateMachine):
 class Exactness(RuleBasedStateMachine):
     """Shards, sizes, parts, races and flushes. The model says which pages may be there."""
 
-    any_space = st.sampled_from([SMALL, SHARD, LARGE])
+    any_space = st.sampled_from([SMALL, SHARD, LARGE, WINDOW])
 
     def __init__(self):
         super().__init__()
-        self.rig = Rig(64 * 24, max_pages=20, part_bytes=64 * 13, eviction="density", quotas={"m": 64 * 15})
+        self.rig = Rig(
+            64 * 24, max_pages=20, part_bytes=64 * 13, eviction="density", quotas={"m": 64 * 15}
+        )
         self.committed, self.hits, self.stores, self.known = set(), [], [], set()
+        self.train(0)
 
     def teardown(self):
         self.rig.close()
+
+    @rule(shift=st.integers(0, 100))
+    def train(self, shift):
+        """Whatever a lesson may conclude: any worth for any kind at any age."""
+        history = self.rig.pool.history
+        history._worth[:] = RANKS[(np.arange(len(history._worth)) + shift) % len(RANKS)]
+        history._states[:], history.native.average = lib.KV_RANKED, RANKS[shift].tolist()
 
     def stored(self):
         return {
@@ -213,7 +231,8 @@ class Exactness(RuleBasedStateMachine):
     def match(self, space, path):
         number, offsets = self.rig.lease(space, path_keys(path))
         if len(offsets):
-            self.hits.append((number, space, path_keys(path), offsets))
+            length = self.rig.pool.match([space], Keys.pack(path_keys(path)), self.rig.now).length
+            self.hits.append((number, space, path_keys(path)[length - len(offsets) :], offsets))
 
     @precondition(lambda self: self.hits)
     @rule()
@@ -237,7 +256,7 @@ class Exactness(RuleBasedStateMachine):
     @invariant()
     def every_hit_is_exact(self):
         self.rig.pool.check()
-        assert self.stored() <= self.committed
+        assert self.stored() <= self.committed and self.rig.pool.spaces.spare_quota(1) >= 0
         assert all(self.rig.holds(*hit[1:]) for hit in self.hits)
 
 

@@ -28,8 +28,9 @@ RECORD = np.dtype(
         ("encoding", "u1"),
     ]
 )
-RERANK_S, RERANK_LEAF_S = 1.0, 2e-5  # ranks are this stale at most, and more for each leaf
+RERANK_S, RERANK_LEAVES = 1.0, 2048  # between two rounds of ranking, and in one step of a round
 LINK = np.dtype([(name, "i4") for name, _ in ffi.typeof("kv_link").fields])
+LEAF = np.dtype([("worth", "f4"), ("page", "i4"), ("used", "u8")])
 
 
 def _c(array: NDArray[Any]) -> Any:
@@ -56,7 +57,7 @@ class Index:
         self._spaces, self._history, self._rerank_at = spaces, history, 0.0
         self._buckets = np.full(2 << (count - 1).bit_length(), -1, np.int32)
         self._spare = np.empty(count, np.int32)
-        self._leaves = [np.empty(count * ffi.sizeof("kv_leaf"), np.uint8) for _ in range(shares)]
+        self._leaves = [np.empty(count, LEAF) for _ in range(shares)]
         heaps = [[ffi.from_buffer("kv_leaf[]", leaves), 0] for leaves in self._leaves]
         self._heaps = ffi.new("kv_heap[]", heaps)
         self._ix = ffi.new(
@@ -95,6 +96,11 @@ class Index:
     def pins(self) -> int:
         """How many pages are pinned."""
         return int(self._ix.pinned)
+
+    @property
+    def declined(self) -> int:
+        """How often `evict` has stopped at pages that were worth more than its visit."""
+        return int(self._ix.declined)
 
     def published(self) -> NDArray[np.bool_]:
         return self.records["seal"].astype(bool)
@@ -158,9 +164,9 @@ class Index:
     def evict(self, size: int, spares: int = 0, share: int = -1, visit: int = 0) -> Pages:
         """Evict the unpinned leaves of least worth, of one share or of any, until `size` bytes
         are gone and `spares` records are spare, or the rest is worth more than `visit` is."""
-        if (now := self._ix.now) >= self._rerank_at:
-            self._history.learn(now)
-            self._rerank_at = now + RERANK_S + RERANK_LEAF_S * lib.kv_rerank(self._ix)
+        self._history.learn(now := self._ix.now)
+        if now >= self._rerank_at and not lib.kv_rerank(self._ix, RERANK_LEAVES):
+            self._rerank_at = now + RERANK_S
         return self._spared(lib.kv_evict, share, visit, size, spares)
 
     def drop(self, pages: Pages) -> Pages:
@@ -193,6 +199,10 @@ class Index:
         queued = self.links["place"] >= 0
         assert (heads & (children == 0))[queued].all(), "only leaves may be evicted"
         assert queued.sum() == sum(heap.count for heap in self._heaps)
+        for leaves, heap in zip(self._leaves, self._heaps, strict=True):
+            queue = leaves[: heap.count]
+            assert (self.links["place"][queue["page"]] == np.arange(heap.count)).all()
+            assert (queue["worth"][np.arange(heap.count - 1) // 2] <= queue["worth"][1:]).all()
         assert self.pins == self.pinned().sum()
         tallies, spaces, used = self._spaces.tallies, self.records["space"], self.in_use()
         for name, pages, weights in (

@@ -11,7 +11,7 @@ from ..directory import ARENA, RECORDS, Directory
 from ..keys import Keys
 from ..rules import restorable, rules_of
 from ..space import RAW, Space
-from .eviction import POLICIES, History
+from .eviction import POLICIES, History, Verdicts
 from .index import RECORD, Index, Offsets, Pages
 from .leases import Leases
 from .room import Room
@@ -51,7 +51,7 @@ class Pool:
             if os.fstat(file.fileno()).st_size < size:  # the pages that were cut off are misses
                 os.posix_fallocate(file.fileno(), 0, size)
         records = np.frombuffer(directory.map(RECORDS, size, populate=True), RECORD)
-        self.history = History(header.max_pages, eviction)
+        self.history, self._verdicts = History(header.max_pages, eviction), Verdicts()
         self.leases = Leases(directory, records)
         self.index = Index(records, self.spaces, self.leases.pages(), self.history)
         self.room = Room(header, self.index, directory.map(ARENA, header.capacity))
@@ -79,6 +79,7 @@ class Pool:
                 visit = index.visit_chain(*asked[i], found[i], now, visit, storing=False)
         for i in families.values():
             if spaces[i].window:
+                self.spaces.widen(asked[i][0], rules[i].window)
                 visit = index.visit_loose(*asked[i], needed[i], now, visit)
         offsets = []
         if lease and length:
@@ -117,19 +118,35 @@ class Pool:
             return Reservation(missing, missing, 0, first_gone)
         present, size, count = pages[pages >= 0], space.room_as(encoding), len(missing)
         self.index.pin(present)
-        rival = visit if self.choosy else 0
-        if share := int(self.spaces.tallies["share"][number]):
-            self.room.clear_share(share, size * count - self.spaces.spare_quota(share), rival)
-            count = min(count, max(self.spaces.spare_quota(share), 0) // size)
-        offsets = self.room.take(size, count, rival)
+        choosy = self.choosy and space.namespace not in self.spaces.hybrids
+        cut, declined = self._verdicts.earlier(visit, keys, now), self.index.declined
+        rival = visit if choosy and cut is None else 0
+        if cut is not None and count * size > self._free(number):
+            count = int(missing.searchsorted(cut))
+        offsets = self._room_for(number, size, count, rival)
         if offsets is None:
             self.index.unpin(present)
             return None
+        if choosy:
+            if self.index.declined != declined and len(offsets) < len(missing):
+                cut = int(missing[len(offsets)])
+            self._verdicts.note(visit, keys, now, len(keys) if cut is None else cut)
         claimed = self.index.claim(number, keys, missing, offsets, encoding, visit)
         self.leases.add(*lease, np.concatenate([present, claimed]))
         return Reservation(
             missing[: len(offsets)], offsets, len(missing) - len(offsets), first_gone
         )
+
+    def _free(self, number: int) -> int:
+        """The bytes that a space can have with no eviction."""
+        share = int(self.spaces.tallies["share"][number])
+        return min(self.room.holes.bytes, self.spaces.spare_quota(share) if share else 2**62)
+
+    def _room_for(self, number: int, size: int, count: int, rival: int) -> Offsets | None:
+        if share := int(self.spaces.tallies["share"][number]):
+            self.room.clear_share(share, size * count - self.spaces.spare_quota(share), rival)
+            count = min(count, max(self.spaces.spare_quota(share), 0) // size)
+        return self.room.take(size, count, rival)
 
     def commit(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..directory import SPACES, Directory
 from ..errors import Error
-from ..space import Space
+from ..space import MAX_PAGE_BYTES, Space
 
 MAX_SPACES = 4096
 MAX_QUOTAS = 64
@@ -19,6 +19,7 @@ TALLY = np.dtype(  # kv_tally in csrc/index.h
         ("family", "i4"),
         ("share", "i4"),
         ("tribe", "u4"),
+        ("window", "i4"),
         ("pages", "i8"),
         ("bytes", "i8"),
         ("evicted", "i8", 9),
@@ -42,6 +43,7 @@ class Spaces:
         self._numbers: dict[Space, int] = {}
         self._families: dict[tuple[str, int, int], int] = {}
         self._last_family = 0
+        self.hybrids: set[str] = set()  # the namespaces that have window or state pages
         spaces = directory.read(SPACES, list[Space])
         if len(spaces) > MAX_SPACES or len(set(spaces)) < len(spaces):
             raise directory.damaged(SPACES, "it has too many spaces, or one twice")
@@ -65,6 +67,13 @@ class Spaces:
             self._put(number, space)
         return self._numbers[space]
 
+    def widen(self, number: int, window: int) -> None:
+        """A lookup needs this many of a window's pages, so its whole family does."""
+        if (window := min(window, MAX_PAGE_BYTES)) > self.tallies["window"][number] > 0:
+            self.tallies["window"][self.tallies["family"] == self.tallies["family"][number]] = (
+                window
+            )
+
     def share(self, namespace: str) -> int:
         matches = (i for i, each in enumerate(self._patterns, 1) if fnmatchcase(namespace, each))
         return next(matches, 0)
@@ -79,12 +88,15 @@ class Spaces:
         self.table[number : number + 1], self._numbers[space] = [space], number
         for gone in old:
             del self._numbers[gone]
+            self.hybrids = {each.namespace for each in self.table if each.window}
             if family(gone) not in map(family, self.table):
                 del self._families[family(gone)]
         self._last_family += family(space) not in self._families
         ours = self._families.setdefault(family(space), self._last_family)
         tribe = crc32(space.namespace.encode())
-        self.tallies[number] = ours, self.share(space.namespace), tribe, 0, 0, 0, 0
+        self.tallies[number] = ours, self.share(space.namespace), tribe, space.window, 0, 0, 0, 0
+        if space.window:
+            self.hybrids.add(space.namespace)
 
 
 def family(space: Space) -> tuple[str, int, int]:
