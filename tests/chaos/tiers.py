@@ -20,7 +20,7 @@ from ..cluster.mooncake import ADDRESS, Mooncake
 from .campaign import OWN
 from .faults import fault
 
-DISK_BYTES, NEW_MOUNTS = 2**26, 0x20000
+DISK_BYTES, LENT_BYTES, NEW_MOUNTS = 2**26, 2**28, 0x20000
 PRIVILEGED = not subprocess.call("unshare --net --mount true 2>/dev/null", shell=True)
 
 
@@ -117,8 +117,8 @@ def disk(c, *changes):
 
 @contextmanager
 def cluster(c):
-    with loopback_only(), Mooncake("--client_ttl=3", "--default_kv_lease_ttl=2000") as nodes:
-        peer, given = nodes.peer(), partial(options, cluster=ADDRESS, cluster_memory=0)
+    with loopback_only(), Mooncake("--client_ttl=3") as nodes:
+        peer, given = nodes.peer(LENT_BYTES), partial(options, cluster=ADDRESS, cluster_memory=0)
         with tier(c, "remote", partial(enter_network_of, os.getpid()), given) as it:
             yield it, nodes, peer
 
@@ -203,7 +203,7 @@ def in_mid_transfer(c, victim):
         peer.send_signal(signal.SIGCONT)
         it.rises("read_errors", "write_errors", "errors")
         c.progress("verified", 10)
-        nodes.peer() if victim == "peer" else nodes.start()
+        nodes.peer(LENT_BYTES) if victim == "peer" else nodes.start()
 
 
 @tier_fault(PRIVILEGED and find_spec("mooncake"))
