@@ -179,7 +179,7 @@ class Contest:
                         yield pickle.load(worker.stdout)
                 worker.wait()
             finally:
-                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired, KeyboardInterrupt):
                     worker.send_signal(signal.SIGINT)  # if it still runs, it cleans up
                     worker.wait(10)
                 with suppress(ProcessLookupError):
