@@ -177,7 +177,7 @@ def opening(place: Path) -> Iterator[Row]:
 
 
 def from_cluster(case: shapes.Case) -> Iterator[Row]:
-    with loopback_only(), Mooncake() as nodes, ExitStack() as stack:
+    with Mooncake() as nodes, ExitStack() as stack:
         nodes.peer(case.bytes * 5 // 4)
         options = "--cluster", ADDRESS, "--cluster-memory", 0
         ours = Ours(stack, case.shape.bytes(1), case.pages, *options)
@@ -198,12 +198,13 @@ def run(
     needs = {"fio": shutil.which("fio"), "LMCache": library, "Mooncake": find_spec("mooncake")}
     for name in (name for name, there in needs.items() if not there):
         click.echo(f"{name} is not installed, and is left out; see docs/tiers.md", err=True)
-    for shape in models:
-        chunks = max(prefix_size // shapes.Case.of(shape, 256).bytes, 1)
-        case = shapes.Case.of(shape, 256 * chunks)
-        if "disk" in parts and needs["fio"]:
-            yield from from_disk(case, disk, library)
-        if "cluster" in parts and needs["Mooncake"]:
-            yield from from_cluster(case)
+    chunks = [shapes.Case.of(shape, 256) for shape in models]
+    cases = [each._replace(pages=each.pages * max(prefix_size // each.bytes, 1)) for each in chunks]
+    for case in cases if "disk" in parts and needs["fio"] else ():
+        yield from from_disk(case, disk, library)
+    if "cluster" in parts and needs["Mooncake"]:
+        with loopback_only():  # just one, as Mooncake's threads stay in the first
+            for case in cases:
+                yield from from_cluster(case)
     if "opening" in parts:
         yield from opening(disk)

@@ -12,6 +12,7 @@ import click
 from .campaign import Campaign, Failure
 from .daemon import BUGS
 from .faults import FAULTS
+from .tiers import TIER_FAULTS
 
 AUDITS = 16  # in a long run
 KILLS_AN_AUDIT = 30  # at least: each waits for dead writers' room to rest
@@ -77,14 +78,15 @@ def catch(bug, seed, options):
 @click.option("--kills", default=50, show_default=True, help="Go on until this many,")
 @click.option("--pages", default=300_000, show_default=True, help="and this many verified pages.")
 @click.option("--fault", "names", multiple=True, type=click.Choice(FAULTS), help="Only these.")
+@click.option("--tiers", is_flag=True, help="Add the faults of the disk and cluster tiers.")
 @click.argument("options", nargs=-1)
-def main(seed, kills, pages, names, options):
+def main(seed, kills, pages, names, tiers, options):
     """Run faults against real processes. OPTIONS, after --, go to kvstore-server."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the processes are ended
-    began = time.monotonic()
+    began, usual = time.monotonic(), [name for name in FAULTS if tiers or name not in TIER_FAULTS]
     try:
         with campaign(seed, options) as c:
-            run(c, list(names or FAULTS), kills, pages)
+            run(c, list(names or usual), kills, pages)
             figures = dict(sorted(c.figures.items())) | {
                 "pages verified": c.total("verified"),
                 "pages stored": c.total("stored"),

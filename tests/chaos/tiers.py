@@ -22,10 +22,16 @@ from .faults import fault
 
 DISK_BYTES, LENT_BYTES, NEW_MOUNTS = 2**26, 2**28, 0x20000
 PRIVILEGED = not subprocess.call("unshare --net --mount true 2>/dev/null", shell=True)
+TIER_FAULTS = []
 
 
 def tier_fault(possible=True):
-    return fault(1, spares_daemon=False) if possible else lambda strike: None
+    def add(strike):
+        if possible:
+            TIER_FAULTS.append(strike.__name__)
+            fault(1, spares_daemon=False)(strike)
+
+    return add
 
 
 # Changes to the daemon, which run in its process.
