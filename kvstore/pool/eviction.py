@@ -99,18 +99,21 @@ class History:
         self._fresh[:, kinds] = native.returns = 0
         yield True
         if self._ranking and returns:
-            misfit = _misfit(self._chances[kinds], *_in_returns(fresh, returns))
-            self._doubt = max(self._doubt + misfit, 0)
+            reused, waited = _in_returns(fresh, returns)
+            yield True
+            self._doubt = max(self._doubt + _misfit(self._chances[kinds], reused, waited), 0)
         if self._doubt > DOUBT:  # the workload has changed, so begin again as after a restart
             self._counts[:] = self._worth[:] = self._returns = self._doubt = 0
             self._ranking, native.average = False, [0] * len(AGES)
             native.first = min(since, native.first, key=lambda at: (native.last - at) % 2**32)
             return
         yield True
-        counts = self._counts.take(kinds, axis=1) * fade + fresh
-        counts[counts < 1e-9] = 0  # a wait may have been taken back, and denormals are slow
-        self._counts[:, kinds], self._returns = counts, self._returns * fade + returns
-        reused, waited = _in_returns(counts, self._returns)
+        for table, counts in zip(self._counts, fresh, strict=True):
+            counts += table[kinds] * fade
+            counts[counts < 1e-9] = 0  # a wait may have been taken back, and denormals are slow
+            table[kinds] = counts
+        self._returns = self._returns * fade + returns
+        reused, waited = _in_returns(fresh, self._returns)
         if reused.sum() <= EVIDENCE:
             return
         yield True
@@ -133,8 +136,8 @@ def _in_returns(counts: Floats, squares: float) -> tuple[Floats, Floats]:
 def _misfit(chances: Floats, reused: Floats, waited: Floats) -> float:
     """How much likelier new returns are by their own average at each age than by what was learned:
     a log ratio, less the head start that hindsight has."""
-    waited, seen = np.maximum(waited, 0), reused.sum(axis=0)
-    foresight = (reused * np.log(chances + 0.01) - chances * waited).sum()
+    waited, seen, some = np.maximum(waited, 0, out=waited), reused.sum(axis=0), reused > 0
+    foresight = (reused[some] * np.log(chances[some] + 0.01)).sum() - (chances * waited).sum()
     average = seen / np.maximum(waited.sum(axis=0), seen / 4 + 1e-9)
     hindsight = (seen * np.log(average + 0.01) - seen).sum()
     return float(hindsight - foresight - np.count_nonzero(seen))
