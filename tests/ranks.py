@@ -15,7 +15,7 @@ from kvstore import BadInput, Cache, Error
 from kvstore.transfer import mover, split
 
 from .layouts import Buffers
-from .support import chain
+from .support import chain, eventually
 
 POOL, DAEMON, DEVICE, WORLD, LAYOUT = *sys.argv[1:4], int(sys.argv[4]), "mla"
 KEYS = chain("split", 23)
@@ -28,8 +28,7 @@ def check(cache, target, pages, hit=None):
     target.copy_slots(expected, range(24), range(24))
     load = cache.load((hit or cache.match(KEYS))[:pages], slots)
     expected.copy_slots(source, range(pages), slots)
-    while not load.landed():
-        time.sleep(0.001)
+    eventually(load.landed, 60)
     read = load.bytes / cache.space.page_bytes
     assert (target == expected) == load.done() == (read == pages) or pages == 1
     for layer in range(len(target.layers)):
@@ -62,14 +61,6 @@ def rank(number, folder):
     read["ranks differ"] = check(cache, target, 22 + number % 2)
     shard = Cache(target.layers, "m", POOL, timeout=60, shard=number % 2, exchange=exchange)
     read["shards differ"] = check(shard, target, 23)
-    if WORLD > 1:
-        load, exchange.gather = cache.load(cache.match(KEYS), range(23)), lambda size: 1 / 0
-        with pytest.raises(ZeroDivisionError):
-            load.wait_layer(0)
-        del exchange.gather
-        with pytest.raises(Error, match="out of step"):
-            load.wait()
-        del load
     exchange.least_bytes = 8 * cache.space.page_bytes
     read["too small"] = check(cache, target, 7)
     hit = cache.match(KEYS)
@@ -78,6 +69,14 @@ def rank(number, folder):
         os.kill(int(DAEMON), 9)
     dist.barrier()
     read["no daemon"] = check(cache, target, 23, hit)
+    if WORLD > 1:
+        load, exchange.gather = cache.load(hit, range(23)), lambda size: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            load.wait_layer(0)
+        del exchange.gather
+        with pytest.raises(Error, match="out of step"):
+            load.wait()
+    cache.close()
     os.write(1, json.dumps(read).encode() + b"\n")
 
 

@@ -125,7 +125,10 @@ def run_until(reached):
     with running:
         turns = [stream for stream in streams if stream.work]
         order.shuffle(turns)
+        unrest = order.choice([0, 0.5])  # one stream runs far ahead, or they interleave
         while not reached:
+            if order.random() < unrest:
+                order.shuffle(turns)
             work = next(s.work for s in turns if s.work and s.work[0][0])
             try:
                 work.popleft()[1]()

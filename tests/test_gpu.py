@@ -3,6 +3,7 @@
 import sys
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -323,18 +324,28 @@ class Echo(split.Exchange):
         self.memory[size : 2 * size].copy_(self.memory[:size])
 
 
+ECHOED = [15, 2, 3, 15, 2, 3, 0, 9, 10, 0, 9]  # MIXED, in rounds of 6 and 5
+
+
 @both_slots
 def test_shuttles_carry_shares_whichever_stream_waits(engine, pool, trusted):
     e = engine(pool, exchange=Echo(), dma=trusted)
     e.store().wait()
-    load, slots = e.start(MIXED, trusted=trusted)
+    for _ in range(4):
+        load, slots = e.start(MIXED, trusted=trusted)
+        for layer in 0, 3:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                load.wait_layer(layer)
+        assert e.exact(load, slots, ECHOED) and load.bytes == 6 * PAGE
+
+
+def test_a_split_load_keeps_its_slots_and_outlasts_its_cache(engine, pool):
+    e = engine(pool, exchange=Echo())
+    e.store().wait()
+    load, slots = e.start(MIXED)
     eventually(load.landed)
-    assert load.bytes == 6 * PAGE and not load.done()
-    if not trusted:
+    for call in partial(e.cache.store, KEYS[:1]), partial(e.cache.load, e.cache.match(KEYS[:1])):
         with pytest.raises(BadInput, match=f"slot {slots[4]} is in a split load"):
-            e.cache.store(KEYS[:1], slots[4:5])
-    for layer in 0, 3:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            load.wait_layer(layer)
+            call(slots[4:5])
     e.cache.close()
-    assert e.exact(load, slots, [15, 2, 3, 15, 2, 3, 0, 9, 10, 0, 9]) and load.done()
+    assert not load.done() and e.exact(load, slots, ECHOED) and load.done()

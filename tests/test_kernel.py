@@ -116,6 +116,10 @@ class TestCompiled:
         assert (loads > stores) if load else (stores == 2)  # one for each kind of piece
 
 
+def test_the_packed_load_takes_what_submit_c_passes(vendor):
+    assert min(vendor(pack.build, 0, 16, True)) >= 8
+
+
 # What driver.py calls through ctypes, beside the fields of `kv_runtime`.
 CALLS = {
     "HostRegister": "int (*)(void *, size_t, unsigned)",
