@@ -46,6 +46,11 @@ def survived(what: str) -> Iterator[None]:
             log.exception("a kvstore %s failed", what)
 
 
+def reason(stop: object) -> str:
+    """For eviction, which tells few reasons apart: the token that ended a reply, if one did."""
+    return f"token {stop}" if isinstance(stop, int) else "other"
+
+
 def finish(copies: Sequence[Load | Store], what: str) -> bool:
     """Wait for every copy, even after one has failed. Returns whether none did."""
     whole = 0

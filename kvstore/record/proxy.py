@@ -95,7 +95,7 @@ async def serve(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # its errors quote headers
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # uvicorn closes at 5 s
         timeout=aiohttp.ClientTimeout(),  # none: the client decides how long to wait
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=CLIENT_ADDS,

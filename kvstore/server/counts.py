@@ -65,6 +65,8 @@ class Counts:
             found["miss"] = len(match.keys) - found["hit"]
             counts["lookups"] += 1
             self._lookups += 1
+        else:  # what was a miss stays one, even if it has arrived since
+            found["hit"] = min(found["hit"], len(match.keys) - counted.get("miss", 0))
         tokens = gcd(*(space.page_size for space in match.spaces))
         for name, pages in found.items():
             if (more := pages - counted.get(name, 0)) > 0:

@@ -97,7 +97,9 @@ class Lower:
         if length < len(keys) and (stale or (room and not job)):
             order = m.Fetch(next(self._numbers), match.spaces, Keys.join([keys]), match.windows)
             self._keys += 0 if job else len(keys)
-            self._jobs[question] = job = Job(order, now, [*self.links])
+            self._jobs[question] = job = Job(
+                order, now, [*self.links], askers=job.askers if job else set()
+            )
             self._pass_on(job, now)
         if job and job.link and len(job.askers) < MAX_JOBS:
             job.askers.add(match.request_id)

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from ...hit import Hit
 from ...space import Space
 from ...transfer.cache import Cache
 from ...transfer.operations import Load, Store
-from ..engines import around, finish, survived
+from ..engines import around, finish, reason, survived
 from ..holds import Holds
 from ..patience import patient_lookup
 from ..settings import Settings
@@ -30,6 +30,7 @@ from . import engine
 from .buffers import KV, MAMBA, buffers
 
 PATIENCE_S = 5  # SGLang does not say when it gives up on a hit
+RECENT = 4096
 ASKERS = 64  # requests that wait for lower tiers at a time
 
 Transfers = dict[str, Any]  # SGLang's `PoolTransfer` for each of the tree's pools
@@ -129,6 +130,7 @@ class KVStoreLinker(UnifiedCacheLinker):
             for (source, replicated), tensors in layers.items()
         ]
         self._holds = Holds(self._client, get_parallel().tp_size * get_parallel().dp_size)
+        self._rids: dict[str, str] = {}  # by first key, since a prefetch does not name its request
         self._queued: dict[str, tuple[Hit | None, Transfers]] = {}
         self._batch, self._failed = -1, set[int]()
         self._offloads: deque[Offload] = deque()
@@ -142,7 +144,7 @@ class KVStoreLinker(UnifiedCacheLinker):
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         with survived("lookup"):
-            spaces, keys, windows = self._question(_by_name(transfers))
+            spaces, keys, windows = self._question(_by_name(transfers), rid)
             if self.load_mode == "prefetch":  # which leases for itself, and may fail
                 lengths = self._client.lookup(spaces, engine.pack(keys), rid, windows)
             else:
@@ -156,7 +158,7 @@ class KVStoreLinker(UnifiedCacheLinker):
         self, rid: str, transfers: list[Any], peer_hint: str | None = None
     ) -> Future[list[int]]:
         """In prefetch mode, where a request can wait for lower tiers while others run."""
-        spaces, keys, windows = self._question(_by_name(transfers))
+        spaces, keys, windows = self._question(_by_name(transfers), rid)
         question = spaces, engine.pack(keys), rid, windows
         return self._askers.submit(
             lambda: patient_lookup(self._client, self._rate, *question).tolist()
@@ -164,15 +166,14 @@ class KVStoreLinker(UnifiedCacheLinker):
 
     def finished(self, request: Any) -> None:
         with survived("hint"):
-            reason = request.finished_reason.to_json()
-            label = f"{reason['type']} {reason.get('matched')}"
-            self._client.finished(request.rid, label, len(request.output_ids))
+            stop = getattr(request.finished_reason, "matched", None)
+            self._client.finished(request.rid, reason(stop), len(request.output_ids))
 
     def load(self, rid: str, transfers: list[Any]) -> bool:
         by_name, hold, hit = _by_name(transfers), self._holds.take(rid), None
         with survived("load"):
             held = hold and len(hold.hit) == len(by_name[KV].keys)
-            hit = hold.hit if hold and held else self._match(by_name)
+            hit = hold.hit if hold and held else self._match(by_name, rid)
         self._queued[rid] = hit, by_name
         return True
 
@@ -208,7 +209,7 @@ class KVStoreLinker(UnifiedCacheLinker):
 
     def prefetch(self, transfers: list[Any]) -> Future[bool] | None:
         by_name = _by_name(transfers)
-        if not (hit := self._match(by_name)):
+        if not (hit := self._match(by_name, self._rids.get(by_name[KV].keys[0], ""))):
             return None
         (loads, whole), done = self._start([(hit, by_name)], split=False), Future[bool]()
         done.set_running_or_notify_cancel()  # so that it is done only when the writes have stopped
@@ -289,13 +290,16 @@ class KVStoreLinker(UnifiedCacheLinker):
             group.cache.namespace = self._identity.namespace
         return [group.cache.space for group in self._groups]
 
-    def _question(self, transfers: Transfers) -> tuple[list[Space], list[str], list[int]]:
+    def _question(self, transfers: Transfers, rid: str) -> tuple[list[Space], list[str], list[int]]:
+        self._rids[transfers[KV].keys[0]] = rid
+        if len(self._rids) > RECENT:
+            del self._rids[next(iter(self._rids))]
         windows = [0 if g.source == KV else len(transfers[g.source].keys) for g in self._groups]
         return self._spaces(), transfers[KV].keys, windows
 
-    def _match(self, transfers: Transfers) -> Hit | None:
-        spaces, keys, windows = self._question(transfers)
-        hit = self._client.match(spaces, engine.pack(keys), windows=windows)
+    def _match(self, transfers: Transfers, rid: str) -> Hit | None:
+        spaces, keys, windows = self._question(transfers, rid)
+        hit = self._client.match(spaces, engine.pack(keys), rid or None, windows)
         return hit if len(hit) == len(keys) else None
 
     def _slots(self, source: str, indices: torch.Tensor) -> torch.Tensor:
@@ -317,10 +321,11 @@ class KVStoreLinker(UnifiedCacheLinker):
         pool. Each group is asked to load all the same, since other ranks may await its vote."""
         hits, loads = [hit for hit, _ in queued if hit], []
         for group in self._groups:
-            with survived("load"):
+            # A rank that cannot even vote had better die than leave the others waiting.
+            with nullcontext() if split and self._exchange else survived("load"):
                 indices = (each[group.source].device_indices for _, each in queued)
                 slots = torch.cat([self._slots(group.source, each) for each in indices])
-                with self._after_engine():
+                with self._after_engine(), survived("load"):
                     loads.append(group.cache.load(hits, slots, trusted=True, split=split))
         for hit in hits:
             hit.release()

@@ -1,6 +1,5 @@
 """The storage backend: between HiCache's own host pools and ours."""
 
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,7 +7,6 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransfer, P
 
 from ...errors import BadInput
 from ..engines import survived
-from ..patience import patient_lookup
 from ..settings import Settings
 from . import engine
 from .buffers import KV
@@ -29,7 +27,6 @@ class KVStoreStorage(HiCacheStorage):
         extra["interface_v1"] = 1  # has SGLang use the zero-copy calls
         self._replicated = storage_config.is_rank_replicated
         self._client, self._identity = settings.connect(), engine.identity(settings.weights)
-        self._lookup = partial(patient_lookup, self._client, settings.prefill_tokens_per_s)
         self._pools: dict[str, HostPool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -53,7 +50,7 @@ class KVStoreStorage(HiCacheStorage):
                 if transfer.name in self._pools or transfer.name != KV:
                     cache = self._pools[transfer.name].cache(transfer)
                     windows = [cache.space.window and max(len(transfer.keys or ()), 1)]
-                    lengths = self._lookup([cache.space], packed, keys[-1], windows)
+                    lengths = self._client.lookup([cache.space], packed, keys[-1], windows)
                     found[transfer.name] = lengths
                     if not (len(lengths) or windows[0]) and (parent := _parent(extra_info)):
                         cache.lookup([parent], keys[-1])  # the head is in use, so keep it

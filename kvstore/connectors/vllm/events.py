@@ -7,7 +7,7 @@ sees them go whatever the cause: eviction, a flush, new weights, or a pool that 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import compress
 from queue import Empty, SimpleQueue
@@ -20,7 +20,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from ...client import Client
 from ...errors import Unavailable
-from ...keys import KeysLike
+from ...keys import Keys, KeysLike
 from ...space import Space
 from ..engines import survived
 from .groups import Group
@@ -66,8 +66,8 @@ class Events:
                     if not (news := self._news.get(timeout=SWEEP_S)):
                         return
                     for group, told in self._told.items():
-                        if news is True:
-                            told.clear()
+                        if news is True:  # some may have been published after vLLM's own event
+                            self._remove(group, [*told])
                             continue
                         with survived("event"), suppress(Unavailable):
                             self._announce(group, *news)
@@ -77,6 +77,7 @@ class Events:
                     due = time.monotonic() + SWEEP_S
 
     def _present(self, group: Group, keys: KeysLike) -> NDArray[np.bool_]:
+        keys = Keys.pack(keys)
         spaces = [s for s in self._spaces() if (s.page_size, s.window) == (group.tokens, 0)]
         return np.asarray(np.all([self._client.probe(s, keys)[0] >= 0 for s in spaces], axis=0))
 
@@ -112,6 +113,11 @@ class Events:
         event.medium = MEDIUM_CPU
         return event
 
+    def _remove(self, group: Group, keys: Iterable[bytes]) -> None:
+        told = self._told[group]
+        if hashes := [told.pop(key) for key in keys if key in told]:
+            self.ready.append(BlockRemoved(hashes, MEDIUM_CPU, group.id))
+
     def _sweep(self) -> Iterator[None]:
         while True:
             for group, told in self._told.items():
@@ -119,8 +125,6 @@ class Events:
                 for at in range(0, len(keys), SWEEP_KEYS):
                     with survived("event"), suppress(Unavailable):
                         some = keys[at : at + SWEEP_KEYS]
-                        gone = compress(some, ~self._present(group, some))
-                        if hashes := [told.pop(key) for key in gone if key in told]:
-                            self.ready.append(BlockRemoved(hashes, MEDIUM_CPU, group.id))
+                        self._remove(group, compress(some, ~self._present(group, some)))
                     yield
             yield

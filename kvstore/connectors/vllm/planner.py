@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from ...errors import BadInput
 from ...hit import Hit
 from ...space import Space
-from ..engines import around, survived
+from ..engines import around, reason, survived
 from ..holds import Holds
 from ..patience import Patience
 from ..settings import Settings
@@ -213,11 +213,10 @@ class Planner:
         if not progress:
             return None
         with survived("hint"):
-            last = (
-                request.output_token_ids[-1:] if request.status.name == "FINISHED_STOPPED" else ""
-            )
-            reason = f"{request.get_finished_reason()} {request.stop_reason or last}"
-            self._client.finished(request.request_id, reason, request.num_output_tokens)
+            stop = request.stop_reason
+            if stop is None and request.status.name == "FINISHED_STOPPED":
+                stop = request.all_token_ids[-1]
+            self._client.finished(request.request_id, reason(stop), request.num_output_tokens)
         if self._mambas and progress.due != NEVER and progress.saved > request.num_prompt_tokens:
             self._ended.append(progress)
         return progress.tokens_from
