@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import time
 
 import pytest
@@ -13,7 +14,7 @@ from kvstore.replay.session import Play
 
 from .mock_engine import MockEngine
 from .replays import growing, invoke, replay
-from .support import call
+from .support import call, eventually
 from .test_replay import session
 
 KEY = "sk-not-a-real-key"
@@ -133,3 +134,17 @@ def test_counters_that_went_back_or_were_not_read_are_unknown():
     before, after = (scrape.parse(f"vllm:kvstore_loaded_bytes_total {n}\nother 1") for n in (5, 9))
     pairs = (before, after), (after, before), ({}, after), (before, {})
     assert [scrape.growth(*pair, "link_bytes") for pair in pairs] == [4, None, None, None]
+
+
+def test_ctrl_c_saves_the_finished_levels(node, tmp_path):
+    engine = MockEngine(fault=lambda n, _: asyncio.sleep(60) if n > 4 else None)
+    with engine.serving() as url:
+        options = "--url", url, "--whole", "--concurrency", "1,2", "--out", tmp_path
+        process = node.spawn("-m", "kvstore", "replay", growing(tmp_path / "t", 1, 2), *options)
+        eventually(lambda: len(engine.bodies) == 5, 60)
+        process.send_signal(signal.SIGINT)
+        shown, errors = process.communicate(timeout=60)
+    assert process.returncode == 1 and "concurrency 1" in shown and "Traceback" not in errors
+    result = results.load(tmp_path)
+    assert result.stopped == "interrupted" and [run.requests for run in result.runs] == [2]
+    node.children.clear()

@@ -20,7 +20,6 @@ from kvstore.replay.clock import VirtualLoop, complete, now
 from kvstore.replay.dram import Dram
 from kvstore.replay.fit import fitted
 from kvstore.replay.hbm import Hbm
-from kvstore.replay.ladder import climb
 from kvstore.replay.modelled import Model
 from kvstore.replay.player import Player
 from kvstore.replay.profile import SHIPPED, Costs, load_profile
@@ -343,22 +342,6 @@ def test_lower_tiers_serve_what_a_pool_lacks_and_packing_makes_it_larger():
     settings.nodes, settings.profile["packing"] = 1, 10
     run = on_model(settings, 3, "pool", 30)
     assert run.tokens_from["dram"] == run.reusable_tokens == round(run.link_bytes / 32768)
-
-
-def test_ctrl_c_keeps_the_finished_levels():
-    workload, scenario = loaded(steady(3)), Scenario(concurrency=[1, 2, 3])
-
-    def run(player, setup):
-        def latency(time):
-            if player.concurrency == 3:
-                signal.raise_signal(signal.SIGINT)
-            return 1
-
-        complete(player.play(Fixed(latency)), VirtualLoop)
-        return metrics.summarize(player, setup, "modelled")
-
-    result = climb(workload, scenario, run, ["s"], [], lambda label: lambda done: None)
-    assert [run.concurrency for run in result.runs] == [1, 2] and result.stopped == "interrupted"
 
 
 def test_a_result_of_the_first_format_still_opens(tmp_path):
