@@ -12,7 +12,6 @@ def network():
 
 
 @pytest.fixture
-def mooncake():
-    """A master that soon notices a dead peer."""
-    with Mooncake("--client_ttl=3", "--default_kv_lease_ttl=2000") as mooncake:
+def mooncake(request):
+    with Mooncake(*getattr(request, "param", ())) as mooncake:
         yield mooncake

@@ -23,6 +23,10 @@ from .mooncake import ADDRESS
 LARGE = Space("m", "l", 2**20)
 
 
+def master(option):
+    return pytest.mark.parametrize("mooncake", [[option]], indirect=True, ids=[option])
+
+
 @pytest.fixture
 def peer(mooncake):
     return mooncake.peer()
@@ -105,12 +109,14 @@ def stored(rig, name):
         return all(rig.get(keys, LARGE))
 
 
+@master("--default_kv_lease_ttl=2000")
 def test_a_full_cluster_evicts(rigs):
     for i in range(16):  # twice what it holds
         eventually(lambda i=i: stored(rigs[0], i))
     assert not all(rigs[1].get(chain(0, 8), LARGE))
 
 
+@master("--client_ttl=3")
 @pytest.mark.parametrize("victim", ["master", "peer"])
 def test_a_death_in_mid_transfer_and_a_return(mooncake, peer, rigs, victim):
     (one, two), keys = rigs, chain("a", 24)
