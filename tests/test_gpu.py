@@ -349,3 +349,19 @@ def test_a_split_load_keeps_its_slots_and_outlasts_its_cache(engine, pool):
             call(slots[4:5])
     e.cache.close()
     assert not load.done() and e.exact(load, slots, ECHOED) and load.done()
+
+
+@pytest.mark.parametrize("exchanged", [False, True], ids=["whole", "split"])
+def test_trusted_slots_from_another_stream_may_be_freed_at_once(engine, pool, exchanged):
+    e, side = engine(pool, widths=[[1024]], exchange=Echo()), torch.cuda.Stream()
+    e.store().wait()
+    for slots in np.arange(12).reshape(6, 2):
+        e.layers[0][0].fill_(-1)
+        tensor = given(slots, trusted=True)
+        side.wait_event(torch.cuda.current_stream().record_event())
+        with e.cache.match(KEYS[:1]) as hit, torch.cuda.stream(side):
+            torch.cuda._sleep(10**7)
+            load = e.cache.load([hit, hit], tensor, trusted=True, split=exchanged)
+        del tensor
+        given(slots + 1, trusted=True)  # in the same memory, if that is free
+        assert e.exact(load, slots, [0, 0])

@@ -125,6 +125,7 @@ class GpuMover:
 
     def on_device(self, slots: Slots) -> Slots:
         if isinstance(slots, torch.Tensor):
+            slots.record_stream(torch.cuda.current_stream(self._device))  # the caller may free it
             return slots.to(self._device, torch.int64, copy=True).contiguous()
         with torch.cuda.device(self._device):
             return self._upload(np.zeros_like(slots), slots)[1]

@@ -43,24 +43,22 @@ class Queue:
         self._guard = threading.Lock()
         self._numbers = itertools.count(1)
         self._last = np.zeros(slots, np.int64)
-        self._pending: dict[int, Future[None]] = {}
-        self._sizes: dict[int, int] = {}
+        self.pending: dict[int, tuple[Future[None], int]] = {}  # with each one's count of slots
 
     def longest(self) -> int:
         """The most slots that a job in it has."""
-        return max([0, *self._sizes.values()])
+        return max((size for _, size in [*self.pending.values()]), default=0)
 
     def submit(self, slots: Slots, job: Callable[[], None], quick: bool = False) -> Future[None]:
         with self._guard:
-            if not quick or self._pending:
+            if not quick or self.pending:
                 number = self._last[_known(slots)] = next(self._numbers)
                 with suppress(RuntimeError):  # Python stops its thread pools when main returns
-                    future = self._pending[number] = self._thread.submit(job)
-                    self._sizes[number] = len(slots)
-                    for each in self._pending, self._sizes:
-                        future.add_done_callback(partial(each.pop, number))
+                    future = self._thread.submit(job)
+                    self.pending[number] = future, len(slots)
+                    future.add_done_callback(lambda _: self.pending.pop(number))
                     return future
-                wait([*self._pending.values()])
+                wait([future for future, _ in [*self.pending.values()]])
             job()
             return _DONE
 
@@ -68,8 +66,8 @@ class Queue:
         """The job, if any, after which none that is queued now uses these slots."""
         slots = _known(slots)
         with self._guard:
-            future = self._pending and self._pending.get(int(self._last[slots].max(initial=0)))
-        return [future] if future else []
+            job = self.pending and self.pending.get(int(self._last[slots].max(initial=0)))
+        return [job[0]] if job else []
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -115,6 +113,8 @@ class Copier:
 
     def lane_for(self, slots: Slots) -> int:
         """Waits for earlier copies of these slots, but for those that the lane will follow."""
+        if not any(queue.pending for queue in (self.stores, *self.lanes)):
+            return 0
         earlier = [lane.last(slots) for lane in self.lanes]
         ahead = [max(lane.longest(), LONGER * len(slots)) for lane in self.lanes]
         best = min(range(LANES), key=lambda i: (not earlier[i], ahead[i]))
@@ -261,13 +261,10 @@ class Store:
                 self._left.difference_update(layers)
 
     def _run(self, earlier: list[Future[None]], after: Any, layers: range, last: bool) -> None:
-        write, packing = self._write, self._copier.packing
+        write, client, packing = self._write, self._client, self._copier.packing
         if not self._asked:
-            self._asked, self._encoding = (
-                True,
-                packing.encoding() if write.space.packed_bytes else RAW,
-            )
-            self._room = self._client.reserve(write, self._parent, self._encoding)
+            self._encoding = packing.encoding() if write.space.packed_bytes else RAW
+            self._asked, self._room = True, client.reserve(write, self._parent, self._encoding)
         room, self._room = self._room, None  # after a failure, no later layer can publish it
         if room is None:
             return
@@ -281,7 +278,7 @@ class Store:
             packing.count(raw=len(room.offsets))
         else:
             packing.count(packed=len(room.offsets) - failed, overflowed=failed)
-        if failed and (again := self._client.reserve(write, self._parent)):
+        if failed and (again := client.reserve(write, self._parent)):
             self._encoding, self._overflow = RAW, None
             if again.flushed == room.flushed:
                 self._fill(again, [], after, self._copier.layout.layers)
