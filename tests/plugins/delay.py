@@ -5,9 +5,11 @@ import time
 import torch
 
 from kvstore.connectors.engines import around
+from kvstore.transfer import cpu
 from kvstore.transfer.cpu import CpuMover
 
 seconds = 0.0
+cpu.QUICK_BYTES = 2**19  # or the tiny models' loads would all end before their calls return
 
 
 @around(CpuMover, "_copy")
