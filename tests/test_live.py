@@ -142,9 +142,20 @@ def test_ctrl_c_saves_the_finished_levels(node, tmp_path):
         options = "--url", url, "--whole", "--concurrency", "1,2", "--out", tmp_path
         process = node.spawn("-m", "kvstore", "replay", growing(tmp_path / "t", 1, 2), *options)
         eventually(lambda: len(engine.bodies) == 5, 60)
+        assert results.load(tmp_path).runs
         process.send_signal(signal.SIGINT)
         shown, errors = process.communicate(timeout=60)
     assert process.returncode == 1 and "concurrency 1" in shown and "Traceback" not in errors
     result = results.load(tmp_path)
     assert result.stopped == "interrupted" and [run.requests for run in result.runs] == [2]
     node.children.clear()
+    assert "already has a result.json" in invoke(*options).stderr
+
+
+def test_the_answer_claims_no_more_than_the_server_showed(tmp_path):
+    usage = '{"usage": {"completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 64}}}'
+    engine = MockEngine("sglang", lambda *_: events('{"choices": [{}]}', usage, "[DONE]"))
+    result = live(engine, growing(tmp_path, requests=2), "--whole", "--concurrency", 512)
+    (run,) = result["runs"]
+    assert run["tokens_from"]["cached"] == 128 and "ignore_eos" in run["problems"][0]
+    assert "At 1 agent," in result["answer"][0]

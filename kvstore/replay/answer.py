@@ -1,6 +1,7 @@
 """A result's headline, in sentences, for the terminal and the page."""
 
 from collections.abc import Iterator
+from math import inf
 
 from msgspec.structs import astuple
 
@@ -36,6 +37,8 @@ def answer(result: Result) -> list[str]:
         goal = "meets the latency target" if _aimed(targets) else "is as good as the largest"
         found = f"the smallest pool that {goal} is {size_text(size or 0)}"
         said.append(f"At {_agents(level)}, {found if size else f'no pool size {goal}'}.")
+    if scenario.scale != 1:
+        said.append(f"All this is for prompts, outputs and pauses scaled by {scenario.scale:g}.")
     rates = astuple(scenario.rates)
     if any(rate is not None for rate in rates) and (None in rates or not scenario.gpus):
         said.append("Costs are unset: they need all three rates, and --gpus for a live server.")
@@ -61,14 +64,17 @@ def compare(before: Run, after: Run) -> str:
 
 def smallest(curve: list[Run], targets: Targets) -> int | None:
     """The bytes of the first pool that will do. Idle GPUs are not held against it."""
-    if not _aimed(targets):
-        targets = Targets(ttft_p90_s=CLOSE * (curve[-1].ttft_s.p90 or 0))
-    fit = (run for run in curve if run.requests and not any(metrics.missed(run, targets)))
+    most = inf if _aimed(targets) else CLOSE * (curve[-1].ttft_s.p90 or 0)
+    fit = (run for run in curve if _sound(run, targets) and (run.ttft_s.p90 or 0) <= most)
     return next((run.pool_bytes for run in fit), None)
 
 
 def share(run: Run, source: str) -> float | None:
-    count = run.tokens_from.get(source, 0)
+    """If some tokens' source is unknown, so are the misses and every source that is not named."""
+    hidden = run.tokens_from.get("unknown") and (
+        source == "recompute" or source not in run.tokens_from
+    )
+    count = None if hidden else run.tokens_from.get(source, 0)
     return count / run.input_tokens if count is not None and run.input_tokens else None
 
 
@@ -85,14 +91,20 @@ def _aimed(targets: Targets) -> bool:
 
 
 def _agents(run: Run) -> str:
-    return f"{run.concurrency:,} agent{'s' * (run.concurrency != 1)}"
+    count = run.concurrency if run.agents is None else run.agents
+    return f"{count:,} agent{'s' * (count != 1)}" if count else "the recorded arrivals"
+
+
+def _sound(run: Run, targets: Targets) -> bool:
+    """It has no problem, but for idle GPUs."""
+    return len(run.problems) == metrics.underused(run, targets)
 
 
 def _capacity(runs: list[Run], targets: Targets) -> Iterator[str]:
     """One setup's best level, and what stands in the way of the next."""
     runs = sorted(runs, key=lambda run: run.concurrency)
     name = NAMES.get(runs[0].setup, f"With {runs[0].setup}")
-    met = [run for run in runs if len(run.problems) == metrics.underused(run, targets)]
+    met = [run for run in runs if _sound(run, targets)]
     best = max(met, key=lambda run: (run.valid, run.concurrency), default=None)
     beyond = next((run for run in runs if not best or run.concurrency > best.concurrency), None)
     if not best:
@@ -113,5 +125,7 @@ def _capacity(runs: list[Run], targets: Targets) -> Iterator[str]:
             yield f"A million tokens cost {money(cost)}{each}."
     if beyond:
         yield f"At {_agents(beyond)}, {beyond.problems[0]}."
-    if limit := (beyond or runs[-1]).limit:
+    if not beyond and metrics.underused(runs[-1], targets):
+        yield "Nothing ran out; try higher levels."
+    elif limit := (beyond or runs[-1]).limit:
         yield f"What runs out first is {limit}."

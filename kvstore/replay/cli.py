@@ -28,6 +28,7 @@ from .results import Result, Scenario
 from .traces import Trace, summarize
 from .workload import Workload
 
+OUTPUTS = results.FILE, "report.html", "runs.csv", "requests.csv"
 PATHS = click.Path(exists=True, path_type=Path)
 
 
@@ -71,6 +72,8 @@ def replay(paths: tuple[Path, ...], as_json: bool, out: Path | None, **given: An
     """
     scenario = settings.scenario(given)
     if out:  # an hour later is too late to learn that it cannot be written
+        if taken := [name for name in OUTPUTS if (out / name).exists()]:
+            raise click.UsageError(f"{out} already has a {taken[0]}; give --out another folder")
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
     if not paths:
@@ -84,9 +87,11 @@ def replay(paths: tuple[Path, ...], as_json: bool, out: Path | None, **given: An
         workload = Workload(found, spool, scenario.max_context, scenario.scale)
         scenario.workload = "traces" if paths else "generated"
         scenario.traces, scenario.traces_digest = len(workload.entries), workload.digest
-        result = _climb(workload, scenario, given)
+        if len(scenario.concurrency) > 1 and all(entry.timed for entry in workload.entries):
+            raise click.UsageError("these traces are arrivals with no sessions; give one level")
+        result = _climb(workload, scenario, given, out)
     try:
-        if out and (result.runs or not (out / results.FILE).exists()):
+        if out and result.runs:
             from .. import report
 
             results.save(result, out)
@@ -101,7 +106,13 @@ def replay(paths: tuple[Path, ...], as_json: bool, out: Path | None, **given: An
         raise Error(result.stopped or result.runs[0].problems[0])
 
 
-def _climb(workload: Workload, scenario: Scenario, given: settings.Given) -> Result:
+def _climb(
+    workload: Workload, scenario: Scenario, given: settings.Given, out: Path | None
+) -> Result:
+    def keep(result: Result) -> None:
+        if out:
+            results.save(result, out)
+
     with _progress() as progress:
         task = progress.add_task("starting", total=1)
 
@@ -113,11 +124,11 @@ def _climb(workload: Workload, scenario: Scenario, given: settings.Given) -> Res
             model = Model(workload, scenario.modelled)
             setups = model.setups(given["host_cache"])
             features = model.features() if given["features"] else []
-            return climb(workload, scenario, model.run, setups, features, track)
+            return climb(workload, scenario, model.run, setups, features, track, keep)
         from .live import Server  # aiohttp is slow to import
 
-        server = Server(scenario, settings.api_key(given), given["pool"], given["marker"])
-        return climb(workload, scenario, server.run, [given["label"]], [], track)
+        server = Server(scenario, settings.api_key(given), given["pool"])
+        return climb(workload, scenario, server.run, [given["label"]], [], track, keep)
 
 
 def _show(result: Result, as_json: bool) -> None:

@@ -21,13 +21,16 @@ def climb(
     setups: Sequence[str],
     features: Sequence[str],
     track: Callable[[str], Advance],
+    keep: Callable[[Result], object],
 ) -> Result:
     """`run` takes a player, a setup and maybe a pool size. After Ctrl-C or an error, the result
-    has the runs that finished."""
+    has the runs that finished. `keep` gets it before each later run, in case of worse."""
     result = Result(version=version("kvstore-pool"), scenario=scenario, runs=[])
     sizes = scenario.modelled.pool_tokens if scenario.modelled else []
 
     def rung(level: int, setup: str, *size: int) -> Run:
+        if result.runs:
+            keep(replace(result, stopped="it had not finished"))
         label = f"concurrency {level}, {setup}" + "".join(f", {n:,} tokens" for n in size)
         return run(Player(workload, scenario, level, track(label)), setup, *size)
 

@@ -30,6 +30,7 @@ TICK_S, SCRAPE_S, SHORT_TIMEOUT_S = 0.05, 1.0, 10.0
 LOADS_TOLD_S = 1.5  # clients tell the daemon of their loads each second
 KEEP_ALIVE_S = 2  # below a server's, so that no request meets a closing connection
 MAX_BODY = 2**25  # bytes of a reply that is not a stream
+SHORT = 0.01  # of the output may be missing, or the load is lighter than the traces'
 FULL_HBM, QUEUE = 0.8, 0.25  # means over the window from which these count as run out
 
 
@@ -43,20 +44,21 @@ class _Models(msgspec.Struct):
 
 
 class Server:
-    """It fills in the scenario's model and HBM size."""
+    """It fills in the scenario's model, HBM size and pool size."""
 
-    def __init__(self, scenario: Scenario, key: str, pool: str | None, marker: str | None) -> None:
+    def __init__(self, scenario: Scenario, key: str, pool: str | None) -> None:
         assert scenario.live
         self._settings, self._key, self._pool = scenario.live, key, pool
         self._prompts = Prompts(scenario.seed, scenario.live.vocabulary)
         # Each run has its own prefixes, or it would hit what an earlier one left in the caches.
-        self._marker, self._runs = marker or secrets.token_hex(), itertools.count()
+        self._marker, self._runs = scenario.live.marker or secrets.token_hex(), itertools.count()
         status, share = self._status(), scenario.dram_share_bytes
         if status and share and status.capacity_bytes > share:
             raise BadInput(
                 f"the pool has {size_text(status.capacity_bytes)}, but these GPUs' share of "
                 f"--node-dram is {size_text(share)}; start a smaller pool"
             )
+        self._settings.pool_bytes = status.capacity_bytes if status else None
         complete(self._meet())
 
     def run(self, player: Player, name: str) -> Run:
@@ -64,11 +66,17 @@ class Server:
         self._lags: list[float] = []
         self._samples: list[scrape.Sample] = []  # in the window
         self._ends: list[tuple[scrape.Sample, Status | None]] = []
+        self._unsent = 0  # output tokens
         self._duration = player.scenario.duration_s
         complete(self._play(player))
         run = metrics.summarize(player, name, "measured")
         if run.requests:
             self._add_observations(run)
+        if self._unsent > SHORT * run.output_tokens:
+            run.problems.append(
+                f"replies lacked {self._unsent:,} of the tokens asked for; "
+                "the server must honour ignore_eos"
+            )
         return metrics.judged(run, player.scenario.targets)
 
     async def serve(self, play: Play, request: Request, output: int, record: Record) -> None:
@@ -88,6 +96,7 @@ class Server:
         try:
             async with self._request("POST", "/v1/completions", body) as response:
                 await reply.read(response.content.iter_any())
+            self._unsent += output - record.output_tokens
         except Failure as failure:
             record.failure, record.error = failure.args[0], self._safe(failure.args[1])
 
@@ -202,7 +211,7 @@ class Server:
             run.link_bytes = int(loaded or 0)
         busy = scrape.growth(before, self._samples[-1], "busy_s") if self._samples else None
         if busy is not None and len(self._samples) > 1:
-            run.gpu_busy = min(1, busy / len(after.get("queue", [0])) / run.window_s)
+            run.gpu_busy = min(1, busy / len(self._samples[-1].get("queue", [0])) / run.window_s)
         if pool_before and pool_after:
             _add_daemon_counts(run, pool_before, pool_after, after.get("page_size", [0])[0])
         limit = self._limit(run)

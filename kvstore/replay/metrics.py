@@ -44,6 +44,7 @@ def summarize(player: Player, setup: str, timing: Literal["modelled", "measured"
     for record in good:
         counts.update(record.tokens_from)
     run.window_s, run.sessions, run.requests = player.window_s, player.sessions, len(sent)
+    run.agents = player.agents
     run.failures = {name: sum(record.failure == name for record in failed) for name in FAILURES}
     run.success_rate = len(good) / len(sent) if sent else None
     run.input_tokens, run.tokens_from = counts.total(), sources(counts)

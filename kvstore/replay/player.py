@@ -58,6 +58,7 @@ class Player:
     async def play(self, target: Target) -> None:
         """Returns once every request has been answered. After a failed primer no window opens."""
         self._target, self._began, self._lanes = target, now(), list(self._new_lanes())
+        self.agents = sum(not lane.play.trace.timed for lane in self._lanes)
         duration = self.scenario.duration_s
         async with asyncio.TaskGroup() as warming:
             for lane in self._lanes:

@@ -79,6 +79,7 @@ class Run(Struct, kw_only=True):
     timing: Literal["modelled", "measured"]
     pool_tokens: Count | None = None  # the DRAM that a modelled setup had, as the pool would use it
     pool_bytes: Count | None = None
+    agents: Count | None = None  # lanes that had a session: 0 if the traces are only arrivals
     window_s: Amount = 0
     requests: Count = 0
     failures: dict[str, Count] = {}  # by FAILURES
@@ -158,6 +159,8 @@ class Live(Struct, kw_only=True):
     model: str
     timeout_s: Amount = 0
     vocabulary: Count = 0
+    marker: str | None = None  # None is a random one
+    pool_bytes: Count | None = None
     hbm_tokens: Count | None = None  # of each DP rank, as its metrics give it
 
 

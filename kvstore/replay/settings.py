@@ -184,6 +184,7 @@ def _add_live(made: Scenario, given: Given) -> None:
         model=given["model"] or "",
         timeout_s=given["timeout"],
         vocabulary=given["vocabulary"],
+        marker=given["marker"],
     )
     _add_gpus(made, given, given["gpus"])
 

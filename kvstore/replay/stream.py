@@ -130,8 +130,9 @@ class Reply:
             raise Failure("server_error", "the reply is cut short, or is not a stream")
         sent, output = record.input_tokens, usage.completion_tokens or min(self._parts, self._asked)
         details = usage.prompt_tokens_details
-        if tiers is None and details and details.cached_tokens is not None:
-            tiers = {"cached": details.cached_tokens}
+        told = details.cached_tokens if details else None
+        if told is not None and (tiers is None or (told and not any(tiers.values()))):
+            tiers = {"cached": told}
         cached = sum((tiers or {}).values())
         if usage.prompt_tokens not in (None, sent) or cached > sent or output > self._asked:
             raise Failure(

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..replay.answer import share
 from ..replay.results import Run
 from ..sizes import size_text
 from ..text import printable
-from .compare import UNKNOWN, Comparison, Series, figure, share, sources
+from .compare import UNKNOWN, Comparison, Series, figure, sources
 
 Figure = dict[str, Any]
 

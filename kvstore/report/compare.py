@@ -154,12 +154,6 @@ def sources(runs: list[Run]) -> dict[str, str]:
     return {name: SOURCES.get(name, f"from {name}") for name in SOURCES | used if name in used}
 
 
-def share(run: Run, source: str) -> float | None:
-    """A source that only other runs have is unknown too, if any of this run's tokens are."""
-    hidden = source not in run.tokens_from and run.tokens_from.get(UNKNOWN)
-    return None if hidden else answer.share(run, source)
-
-
 def flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name, value in fields.items():

@@ -9,11 +9,12 @@ import jinja2
 import msgspec
 from plotly.offline import get_plotlyjs
 
+from ..replay.answer import share
 from ..replay.results import FAILURES, Record, Run
 from ..sizes import size_text
 from ..text import printable
 from . import charts
-from .compare import UNKNOWN, Comparison, figure, flat, share, sources
+from .compare import UNKNOWN, Comparison, figure, flat, sources
 
 PARTS = "runs", "validation", "curve", "features"
 
