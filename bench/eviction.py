@@ -1,6 +1,6 @@
 """Avoidable recompute under the learned eviction, against leaf-first LRU and Belady
 
-These are counts from a real pool on a virtual clock, so every machine gives the same.
+These are counts from a real pool on a virtual clock. With traces it takes several minutes.
 """
 
 from collections.abc import Iterator

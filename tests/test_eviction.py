@@ -77,6 +77,11 @@ def test_it_learns_from_the_calls_of_engines_with_a_shared_prompt(engine, model)
     assert ours < 0.85 * lru
 
 
+def test_a_pool_with_mamba_states_is_lru():
+    work, model = Workload(rounds(grow=1), start=300), Model(window=1)
+    assert waste(work, 300, model=model) == waste(work, 300, "lru", model=model) > 0
+
+
 def test_it_goes_on_learning_as_the_ring_and_its_numbers_wrap(monkeypatch):
     class Old(Player):
         def request(self, number, *args):

@@ -89,6 +89,16 @@ class History:
             self._lesson = self._study(0.5 ** ((now - self._learned) / HALF_LIFE_S))
             self._learned = now
 
+    def abstain(self, now: float) -> None:
+        """Be LRU, and learn nothing for now."""
+        self._lesson, self._learned = iter(()), now
+        if self._ranking:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._counts[:] = self._worth[:] = self._returns = self._doubt = 0
+        self._ranking, self.native.average = False, [0] * len(AGES)
+
     def _study(self, fade: float) -> Iterator[bool]:
         native, since, self._since = self.native, self._since, self.native.last
         for start in range(0, min(native.last + 1, VISITS), STEP):
@@ -103,8 +113,7 @@ class History:
             yield True
             self._doubt = max(self._doubt + _misfit(self._chances[kinds], reused, waited), 0)
         if self._doubt > DOUBT:  # the workload has changed, so begin again as after a restart
-            self._counts[:] = self._worth[:] = self._returns = self._doubt = 0
-            self._ranking, native.average = False, [0] * len(AGES)
+            self._forget()
             native.first = min(since, native.first, key=lambda at: (native.last - at) % 2**32)
             return
         yield True

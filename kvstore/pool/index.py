@@ -164,7 +164,10 @@ class Index:
     def evict(self, size: int, spares: int = 0, share: int = -1, visit: int = 0) -> Pages:
         """Evict the unpinned leaves of least worth, of one share or of any, until `size` bytes
         are gone and `spares` records are spare, or the rest is worth more than `visit` is."""
-        self._history.learn(now := self._ix.now)
+        now, tallies = self._ix.now, self._spaces.tallies[: len(self._spaces.table)]
+        if self._spaces.hybrids and tallies["pages"][tallies["window"] == 1].any():
+            self._history.abstain(now)  # with Mamba states, learning did worse than LRU
+        self._history.learn(now)
         if now >= self._rerank_at and not lib.kv_rerank(self._ix, RERANK_LEAVES):
             self._rerank_at = now + RERANK_S
         return self._spared(lib.kv_evict, share, visit, size, spares)
