@@ -15,6 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from kvstore import BadInput, Cache, Client
 from kvstore.connectors.vllm import worker
+from kvstore.transfer.operations import PoolLoad
 
 from ..engines import adapter, prompt, settled, tiny, zero_the_pool
 from ..plugins import delay
@@ -171,9 +172,7 @@ def test_a_layerwise_forward_starts_before_its_load_ends(start, pool, hooked, mo
     engine, waits = start(rig.dsa(), connector=config(pool, "layerwise")), []
     engine.ask(tokens := prompt(1, 100))
     engine.forget()
-    monkeypatch.setattr(
-        "kvstore.Load.wait_layer", lambda load, layer: (waits.append(layer), load.wait())
-    )
+    monkeypatch.setattr(PoolLoad, "wait_layer", lambda load, at: (waits.append(at), load.wait()))
     assert engine.ask(tokens) == 96 and waits[:3] == [0, 1, 2]
 
 
