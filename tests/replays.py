@@ -1,12 +1,13 @@
 """Running the replayer in tests."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from click.testing import CliRunner
 
-from kvstore.replay import cli
+from kvstore.replay import cli, results
 
-from .support import call, weka
+from .support import call, eventually, weka
 
 
 def invoke(*args, command=cli.replay, env=None):
@@ -56,3 +57,38 @@ def check_a_live_replay_agrees_with_the_daemon(server, node, folder):
     too_long = growing(folder / "long", requests=1, blocks=100)
     (check,) = replay(too_long, "--url", url, status=1)["validation"]
     assert check["failures"]["context_overflow"] == 1, check["problems"]
+
+
+def check_the_daemon_is_replaced_under_a_live_replay(server, node, folder):
+    """Every session's last request must hit as much as it does with one daemon throughout."""
+    traces = growing(folder / "longer", sessions=4, requests=6, blocks=56, pause=6)
+    options = (
+        "--whole",
+        "--concurrency",
+        4,
+        "--scale",
+        0.25,
+        "--url",
+        f"http://127.0.0.1:{server.port}",
+    )
+
+    def last_requests(name):
+        (run,) = replay(traces, *options, "--out", folder / name)["runs"]
+        assert (run["requests"], run["success_rate"]) == (24, 1)
+        records = results.load(folder / name).runs[0].records
+        return [record.tokens_from for record in records if record.request == 5]
+
+    def replace(pages):
+        eventually(lambda: node.status().pages >= pages, 300)
+        node.daemon.terminate()
+        node.daemon.wait()
+        node.start("64MiB")
+
+    with ThreadPoolExecutor(1) as thread:
+        before = node.status().pages
+        control, after = last_requests("control"), node.status().pages
+        replaced = thread.submit(replace, after + (after - before) * 3 // 4)
+        found = last_requests("replaced")
+        replaced.result()
+    assert [each["recompute"] for each in found] == [each["recompute"] for each in control]
+    assert sum(each["dram"] for each in found) > 0 and node.status().hit_pages

@@ -89,7 +89,7 @@ def test_a_full_pool_is_left_as_it_was(node, device, monkeypatch):
 
 def test_a_load_of_wrong_bytes_fails(monkeypatch):
     monkeypatch.setattr(link, "PAGES", 2)
-    monkeypatch.setattr(CpuMover, "store", lambda *_: None)
+    monkeypatch.setattr(CpuMover, "store", lambda *_: lambda: None)
     assert link.link("cpu").status == "fail"
 
 

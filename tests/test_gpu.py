@@ -1,6 +1,7 @@
 """`Cache` on a GPU, with a real daemon. test_kernel.py runs these on a simulated GPU too."""
 
 import sys
+import time
 import weakref
 from contextlib import ExitStack
 from functools import partial
@@ -221,6 +222,8 @@ class TestDma:
                 events.clear()
             if name == "EventCreateWithFlags":
                 events.append(args[0])
+            if name == "EventSynchronize":
+                time.sleep(0.05)  # or the whole load may run before the caller looks
             if name == "StreamWaitEvent":
                 kinds = ["layer"] * (len(events) - 4) + ["filled"] * 2 + ["emptied"] * 2
                 kind = {at[0]: k for at, k in zip(events, kinds, strict=True)}.get(args[1], "ready")

@@ -3,7 +3,11 @@
 import pytest
 
 from ..engines import tiny
-from ..replays import check_a_live_replay_agrees_with_the_daemon, with_tokenizer
+from ..replays import (
+    check_a_live_replay_agrees_with_the_daemon,
+    check_the_daemon_is_replaced_under_a_live_replay,
+    with_tokenizer,
+)
 from . import server as servers
 
 
@@ -13,3 +17,4 @@ def test_a_live_replay_agrees_with_the_daemon(node, tmp_path, monkeypatch):
     model = with_tokenizer(tiny("llama", tmp_path / "model"))
     with servers.SGLang(model, node.start("64MiB"), tmp_path, "--max-total-tokens", 2048) as server:
         check_a_live_replay_agrees_with_the_daemon(server, node, tmp_path)
+        check_the_daemon_is_replaced_under_a_live_replay(server, node, tmp_path)
