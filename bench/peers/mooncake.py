@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 
+from kvstore.tiers.cluster import SETTINGS
+
 from ..buffers import Slots
 from ..contender import Contender, Loading, Unsupported
 from ..shapes import Group
@@ -47,6 +49,7 @@ class Mooncake(Contender):
     def serve(self) -> Iterator[None]:
         size, programs = self.capacity + SLACK, Path(mooncake.__path__[0])
         os.environ.update(MC_STORE_MEMCPY="1", MC_STORE_PIN_MEMORY_MAX_BYTES=str(2 * size))
+        os.environ.update({k: v for k, v in SETTINGS.items() if k.startswith("MC_TCP")})
         os.environ.update(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR")
         master = [f"--rpc_address={HOST}", f"--metrics_host={HOST}", "--enable_metric_reporting=0"]
         client = [f"--host={HOST}", "--metadata_server=P2PHANDSHAKE"]
