@@ -165,7 +165,8 @@ def _chances(
     chances = np.tile(average, (len(kinds) + 1, 1))
     factors = np.ones((len(FACTORS), max(FEATURES) ** 2 + 1, len(AGES)), np.float32)
     for names, factor in 2 * [*zip(FACTORS, factors, strict=True)]:
-        groups = 1 + np.ravel_multi_index(features[names], [FEATURES[name] for name in names])
+        sizes = [FEATURES[name] for name in names]
+        groups = np.asarray(np.ravel_multi_index(features[names], sizes)) + 1
         if REASON in names or OUTPUT in names:  # a running request may yet end in any way
             groups *= features[OUTPUT] > 0
         seen, expected = (_sums(each, groups, factor) for each in (reused, chances[:-1] * waited))

@@ -5,7 +5,7 @@ import multiprocessing
 import random
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -50,7 +50,8 @@ class Member:
         self.row.phase = 0
         self.process = processes.Process(target=target, args=args)
         self.process.start()
-        self.os = psutil.Process(self.process.pid)
+        with suppress(psutil.NoSuchProcess):  # some are meant to refuse to start
+            self.os = psutil.Process(self.process.pid)
 
     def kill(self):
         if process := self.process:
