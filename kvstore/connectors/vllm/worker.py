@@ -99,10 +99,9 @@ class Worker:
     def load(self, step: Step) -> None:
         """Loads that one forward waits for go as one. Others go apart, to end when they can."""
         for number in step.exchanges:  # on every rank in this step, and in this order
-            for load in (
-                x for each in self._loads if each.jobs[0].number == number for x in each.loads
-            ):
-                load.wait_layer(self._last)
+            for entry in self._loads:
+                for load in entry.loads if entry.jobs[0].number == number else ():
+                    load.wait_layer(self._last)
         if step.loads:
             self._name(step)
             for jobs in [step.loads] if self._layerwise else ([job] for job in step.loads):
