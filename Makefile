@@ -22,7 +22,7 @@ demo: $(RUNTIME)
 	$(PYTHON) -m kvstore replay
 
 test: $(DEV)
-	$(PYTHON) -m pytest --numprocesses=2 --dist=worksteal
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses=2 --dist=worksteal
 
 test-gpu: $(DEV)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
