@@ -100,7 +100,7 @@ class Engine:
         with self.cache.match(keys, wait=wait) as hit:
             self.cache.load(hit, range(len(hit))).wait()
         assert np.array_equal(self.rows[: len(hit)], content(keys[: len(hit)], self.rows.shape[1]))
-        return len(hit), {tier: span for tier, span in hit.tiers.items() if span[0] < span[1]}
+        return len(hit), hit.tiers
 
     def push_out(self):
         """Hold all of the pool for a moment, so that every page is evicted."""

@@ -120,7 +120,8 @@ class Service:
         request.visit = found.visit
         reply = p.Matched(found.restorable.tobytes(), [each.data for each in found.offsets])
         if self._lower.links and (job := self._lower.looked_up(body, found.length, now)):
-            reply.coming, reply.tiers = job.coming, job.ranges
+            reply.coming = job.coming
+            reply.tiers = {tier: span for tier, span in job.ranges.items() if span[0] < span[1]}
         self._counts.looked_up(request, body, found.length, reply.tiers)
         return reply
 
