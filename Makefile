@@ -26,7 +26,8 @@ test: $(DEV)
 
 test-gpu: $(DEV)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu tests/test_cache.py tests/test_gpu.py tests/test_pack.py \
+		tests/test_split.py tests/test_doctor.py tests/test_bench.py
 
 test-browser: $(DEV)
 	$(PYTHON) -m pytest tests/browser
