@@ -45,7 +45,12 @@ class Space(msgspec.Struct, frozen=True):
         return self.room_as(RAW)
 
     def room_as(self, encoding: int) -> int:
-        return -(-(self.packed_bytes if encoding == PACKED else self.page_bytes) // ALIGN) * ALIGN
+        return room_of(self.packed_bytes if encoding == PACKED else self.page_bytes)
+
+
+def room_of(page_bytes: int) -> int:
+    """The bytes of arena that a page of this size takes."""
+    return -(-page_bytes // ALIGN) * ALIGN
 
 
 def decode(places: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

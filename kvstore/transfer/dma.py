@@ -12,7 +12,7 @@ import torch
 
 from .._native import ffi, lib
 from ..kernels.gather import Kernel
-from ..space import ALIGN, RAW
+from ..space import ALIGN, RAW, room_of
 from . import driver
 from .arena import Arena
 from .layout import Layout
@@ -62,7 +62,7 @@ class Dma:
     def __init__(self, layout: Layout, arena: Arena) -> None:
         self._layout, self._arena, self._device = layout, arena, torch.device(layout.device)
         self._staging, self._runtime = Staging.of(self._device), driver.runtime()
-        self._room = -(-layout.page_bytes // ALIGN) * ALIGN
+        self._room = room_of(layout.page_bytes)
         self._half = len(self._staging.memory) // 2
 
     def load(
