@@ -1,35 +1,41 @@
 """One client's line to the daemon: numbering, time-outs and reconnection."""
 
-import os
 import secrets
+import socket
+import struct
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
-
-import zmq
 
 from . import protocol as p
 from .directory import SOCKET, Directory
 from .errors import Error, Unavailable
 from .lease import Lease
+from .line import Line
 from .locks import DAEMON, Locks
 
 HEARTBEAT_S = 1.0
-GLANCE_MS = 20  # how often a waiting call checks that the daemon still lives
+GLANCE = struct.pack("ll", 0, 20_000)  # a timeval: how often a waiting call looks at the clock
 
 
-@cache
-def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """Not ZeroMQ's shared one, which the engine may end."""
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, 4 * p.MAX_CLIENTS)
-    return context
+def dial(path: str) -> Line:
+    """The time-outs are the kernel's: Python's own would give up the GIL twice for each call."""
+    ours = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        ours.connect(path)
+    except BaseException:
+        ours.close()
+        raise
+    ours.setblocking(True)
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        ours.setsockopt(socket.SOL_SOCKET, option, GLANCE)
+    return Line(ours)
 
 
 class Connection:
@@ -49,8 +55,7 @@ class Connection:
         self.id = secrets.randbits(61) + 1
         self._path = str(directory.file(SOCKET))
         self._mutex = threading.Lock()
-        self._socket: zmq.Socket[bytes] | None = None
-        self._daemon: tuple[int, int] | None = None  # tells one daemon's socket from the next
+        self._line: Line | None = None
         self._number = 0
         self._held: dict[int, weakref.finalize[Any, Lease]] = {}
         self._silent = self._closed = False
@@ -99,9 +104,7 @@ class Connection:
                 ended = self._news.get(timeout=HEARTBEAT_S)
             with self._mutex:
                 if not ended or ended in self._held:  # else a request has said it since
-                    with suppress(Unavailable):
-                        socket = self._connect()
-                        self._send(socket, p.Ping() if self._silent else None)
+                    self._tell()
                 if self._closed and not self._still_held():
                     self._disconnect()
                     self.locks.unshare(self.id)
@@ -111,54 +114,78 @@ class Connection:
         self._held = {number: end for number, end in self._held.items() if end.alive}
         return [*self._held]
 
+    def _tell(self) -> None:
+        """It never waits, as callers would wait with it."""
+        self._hear()
+        try:
+            if (line := self._connect()).flush(socket.MSG_DONTWAIT):
+                line.send(self._request(p.Ping() if self._silent else None), socket.MSG_DONTWAIT)
+        except (OSError, Unavailable):
+            self._disconnect()
+
+    def _hear(self) -> None:
+        """Discard answers that no one awaits. A daemon that speaks or dies is silent no more."""
+        line, self._line = self._line, None  # an interruption may leave it in mid-message
+        try:
+            while line and line.receive(socket.MSG_DONTWAIT) is not None:
+                self._silent = False
+            self._line = line
+        except OSError:
+            self._line, self._silent = line, False
+            self._disconnect()
+
     def _exchange(self, body: p.Body) -> p.Reply[Any]:
-        deadline, asked = time.monotonic() + self._timeout, None
-        while True:
-            socket = self._connect()
-            if self._silent:
-                raise self._no_answer()
-            if socket is not asked:  # a new daemon is asked again, under a new number
-                self._send(asked := socket, body)
-            with suppress(zmq.Again):
-                while (reply := p.decode_reply(socket.recv())).number != self._number:
-                    pass  # the answer to a request that was given up
+        deadline = time.monotonic() + self._timeout
+        if self._silent:
+            self._hear()
+        while not self._silent:
+            line, reply = self._connect(), None
+            try:
+                with suppress(OSError):  # a new daemon is asked again, under a new number
+                    reply = self._ask(line, body, deadline)
+            finally:
+                if reply is None:  # it may be in mid-message
+                    self._disconnect()
+            if reply is not None:
                 return reply
-            if time.monotonic() > deadline or not self.locks.held(DAEMON):
+            if time.monotonic() > deadline:
                 self._silent = True
                 self._news.put(0)
+        raise self._no_answer()
 
-    def _connect(self) -> "zmq.Socket[bytes]":
-        try:
-            info = os.stat(self._path)  # noqa: PTH116 (once a request: Path is slower)
-        except OSError:
-            raise self._no_answer() from None
-        if self._socket is None or self._daemon != (info.st_ino, info.st_mtime_ns):
-            self._disconnect()
+    def _ask(self, line: Line, body: p.Body, deadline: float) -> p.Reply[Any] | None:
+        line.send(self._request(body))
+        while True:
+            if line.flush() and (message := line.receive()) is not None:
+                if (reply := p.decode_reply(message)).number == self._number:
+                    return reply
+            elif time.monotonic() > deadline:
+                return None
+
+    def _connect(self) -> Line:
+        if self._line is None:
             try:
-                self._socket = _context(os.getpid()).socket(zmq.DEALER)
-            except zmq.ZMQError as error:
-                raise Unavailable(f"cannot open a socket: {error}; raise ulimit -n") from None
-            self._socket.linger, self._socket.rcvtimeo = 100, GLANCE_MS
-            self._socket.reconnect_ivl = GLANCE_MS
-            self._socket.connect(f"ipc://{self._path}")
-            self._daemon, self._silent = (info.st_ino, info.st_mtime_ns), False
-        if self._silent and self._socket.poll(0):
-            self._silent = False
-        return self._socket
+                self._line = dial(self._path)
+            except BlockingIOError:  # a stalled daemon's queue of callers is full
+                raise self._no_answer() from None
+            except (FileNotFoundError, ConnectionError):
+                self._silent = False
+                raise self._no_answer() from None
+            except OSError as error:
+                raise Unavailable(f"cannot connect to {self.directory.path}: {error}") from None
+        return self._line
 
     def _disconnect(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-            self._socket = None
+        line, self._line = self._line, None
+        if line:
+            line.socket.close()
 
-    def _send(self, socket: "zmq.Socket[bytes]", body: p.Body | None) -> None:
+    def _request(self, body: p.Body | None) -> bytes:
         self._number += 1
         notes = [self.notes.popleft() for _ in range(len(self.notes))]
         head = p.VERSION, self.header.id, self.id, self._number
         now = self.clock() if body else None
-        request = p.Request(*head, self._still_held(), body, notes, now)
-        with suppress(zmq.Again):  # the queue to a stalled daemon is full: as good as lost
-            socket.send(p.encode(request), zmq.NOBLOCK)
+        return p.encode(p.Request(*head, self._still_held(), body, notes, now))
 
     def _no_answer(self) -> Unavailable:
         path = self.directory.path

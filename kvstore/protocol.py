@@ -1,4 +1,4 @@
-"""The messages between clients and the daemon: msgpack maps, one to a ZeroMQ frame.
+"""The messages between clients and the daemon: msgpack maps, on a `Line`.
 
 The protocol grows by fields with defaults, and both sides ignore fields that they do not know.
 VERSION changes only if that cannot work. Arrays travel as little-endian bytes.

@@ -1,16 +1,21 @@
 """Real daemons and child processes for the tests."""
 
 import hashlib
+import socket
+import struct
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kvstore import Client
+from kvstore.connection import dial
+from kvstore.directory import SOCKET
 
 ROOT = Path(__file__).parent.parent
 TRACES = ROOT.parent / "shared" / "traces"
@@ -20,6 +25,16 @@ needs_traces = pytest.mark.skipif(not TRACES.exists(), reason="no sample traces"
 def run(module, *args, **options):
     command = [sys.executable, "-m", module, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+@contextmanager
+def raw_line(pool):
+    """A line to the daemon on which each call waits until it is done."""
+    line = dial(str(pool / SOCKET))
+    with line.socket:
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            line.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 60, 0))
+        yield line
 
 
 class Node:

@@ -12,16 +12,15 @@ import time
 import msgspec
 import numpy as np
 import pytest
-import zmq
 
 from kvstore import BadInput, Cache, Client, Error, Unavailable
 from kvstore import protocol as p
-from kvstore.directory import RECORDS, SOCKET
+from kvstore.directory import RECORDS
 from kvstore.pool.index import RECORD
 from kvstore.server.service import REST_S
 from kvstore.transfer.cpu import CpuMover
 
-from .support import chain, content, eventually, run
+from .support import chain, content, eventually, raw_line, run
 
 PAGE, POOL_PAGES = 4096, 16
 
@@ -126,20 +125,18 @@ def test_a_lost_reply_leaks_nothing(small, monkeypatch, lost):
     engine = Engine(small.path, timeout=0.3)
     engine.store("a", 4)
     connection, doomed = engine.cache.client.connection, []
-    send, decode = connection._send, p.decode_reply
+    request, decode = connection._request, p.decode_reply
 
-    def send_and_note(socket, body):
-        send(socket, body)
+    def number_and_note(body):
         if type(body) is lost:
-            doomed.append(connection._number)
+            doomed.append(connection._number + 1)
+        return request(body)
 
     def decode_or_lose(data):
-        if (reply := decode(data)).number in doomed:
-            raise zmq.Again
-        return reply
+        return p.Reply(0, None) if (reply := decode(data)).number in doomed else reply
 
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "_send", send_and_note)
+        patch.setattr(connection, "_request", number_and_note)
         patch.setattr(p, "decode_reply", decode_or_lose)
         assert (engine.load("a") if lost is p.Match else engine.store("b", 4)) == 0
     assert len(doomed) == 1
@@ -298,13 +295,7 @@ for turn in range(10**6):
 
 def test_bad_messages_are_refused_by_name_and_change_nothing(small, engine):
     engine.store("a", 4)
-    with (
-        Client(small.path) as client,
-        zmq.Context() as context,
-        context.socket(zmq.DEALER) as socket,
-    ):
-        socket.linger, socket.rcvtimeo = 0, 5000
-        socket.connect(f"ipc://{small.path / SOCKET}")
+    with Client(small.path) as client, raw_line(small.path) as line:
         ours, numbers = client.connection, iter(range(10**6, 10**7))
         space = msgspec.to_builtins(engine.cache.space)
         write = {"type": "reserve", "space": space, "start": 0, "stop": 1}
@@ -315,8 +306,8 @@ def test_bad_messages_are_refused_by_name_and_change_nothing(small, engine):
             return p.encode(head | {"number": next(numbers), "body": body} | change)
 
         def ask(message):
-            socket.send(message)
-            return p.decode_reply(socket.recv())
+            line.send(message)
+            return p.decode_reply(line.receive())
 
         for message, cause in [
             (b"", "malformed"),
@@ -334,7 +325,7 @@ def test_bad_messages_are_refused_by_name_and_change_nothing(small, engine):
             assert cause in ask(message).error
         overtaken = request({"type": "flush"})
         assert ask(request({"type": "ping", "new": 1}, newer=2)).error is None
-        socket.send(overtaken)
+        line.send(overtaken)
         assert p.decode(ask(request({"type": "status"})).body)["pages"] == 4
     assert engine.load("a") == 4
 

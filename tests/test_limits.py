@@ -5,16 +5,15 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 import pytest
-import zmq
 
 from kvstore import BadInput, Client, Space, Unavailable
 from kvstore import protocol as p
-from kvstore.directory import SOCKET, SPACES, Directory
+from kvstore.directory import SPACES, Directory
 from kvstore.keys import MAX_KEYS, Keys
 from kvstore.pool import files
 from kvstore.pool.spaces import MAX_SPACES
 
-from .support import eventually
+from .support import eventually, raw_line
 
 SPACE, KEY = Space("m", "all", 64), Keys.pack([b"a"])
 
@@ -37,21 +36,15 @@ def other(pool):
 @contextmanager
 def sender(pool):
     """Sends what `Client` would not. Returns the reply's error."""
-    with (
-        Client(pool, timeout=20) as client,
-        zmq.Context() as context,
-        context.socket(zmq.DEALER) as socket,
-    ):
-        socket.linger, socket.rcvtimeo = 0, 20_000
-        socket.connect(f"ipc://{pool / SOCKET}")
+    with Client(pool, timeout=20) as client, raw_line(pool) as line:
         ours, numbers = client.connection, iter(range(10**6, 10**7))
 
-        def send(body, wait=True, **change):
+        def send(body, **change):
             head = {"version": p.VERSION, "pool": ours.header.id, "client": ours.id, "held": []}
-            socket.send(p.encode(head | {"number": next(numbers), "body": body} | change))
-            return wait and p.decode_reply(socket.recv()).error
+            whole = line.send(p.encode(head | {"number": next(numbers), "body": body} | change))
+            assert whole or line.flush()  # which raises if the daemon has closed
+            return p.decode_reply(line.receive()).error
 
-        send.socket = socket
         yield send
 
 
@@ -93,10 +86,8 @@ def test_leases_and_notes_in_a_message(other, send):
 
 def test_a_message_that_is_too_large_closes_its_connection_unread(other, send):
     assert send(p.Ping(), padding=bytes(p.MAX_MESSAGE - 1024)) is None
-    with send.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as closings:
-        send(p.Flush(), wait=False, padding=bytes(p.MAX_MESSAGE))
-        assert closings.poll(20_000)
-        send.socket.disable_monitor()
+    with pytest.raises(ConnectionError):
+        send(p.Flush(), padding=bytes(p.MAX_MESSAGE))
 
 
 def test_spaces_with_pages(node):

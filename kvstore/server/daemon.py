@@ -1,6 +1,5 @@
 """The daemon's life: take over a directory, then serve its socket from one thread."""
 
-import resource
 import threading
 import time
 from collections.abc import Callable
@@ -9,17 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import zmq
-
-from ..directory import HEADER, SOCKET, Directory, PathLike
+from ..directory import HEADER, Directory, PathLike
 from ..errors import BadInput, Error
 from ..locks import DAEMON, Locks, seize_directory
 from ..pool import files
 from ..pool.eviction import POLICIES
 from ..pool.pool import Pool
-from ..protocol import MAX_MESSAGE, Status
+from ..protocol import Status
 from ..tiers.lower import Lower
 from ..tiers.tier import tier_class
+from .listener import Listener
 from .service import Service
 
 TICK_S = 0.1
@@ -89,27 +87,22 @@ class Daemon:
         self.pool = Pool(directory, serving.eviction, serving.quotas)
 
     def serve(self, ready: Callable[[], object], stopping: Callable[[], bool]) -> None:
-        path, serving = self._directory.file(SOCKET), self._serving
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
-            socket.linger, socket.maxmsgsize = 0, MAX_MESSAGE
-            socket.rcvtimeo = int(TICK_S * 1000)
-            socket.bind(f"ipc://{path}")
-            self._directory.share(SOCKET)
-            with closing(Lower(self._directory, serving.tiers)) as lower:
-                self._service = Service(self.pool, self._locks, lower, serving.client_clock)
-                if self.metrics:
-                    self.metrics.start()
-                started = lower.started()  # the tiers are clients, so they need answers too
-                self._answer_all(socket, lambda: started() or stopping())
-                ready()
-                self._answer_all(socket, stopping)
-                self._answer_all(socket, lower.stop())
-            path.unlink(missing_ok=True)
+        directory, serving = self._directory, self._serving
+        with (
+            closing(Listener(directory)) as listener,
+            closing(Lower(directory, serving.tiers)) as lower,
+        ):
+            self._service = Service(self.pool, self._locks, lower, serving.client_clock)
+            if self.metrics:
+                self.metrics.start()
+            started = lower.started()  # the tiers are clients, so they need answers too
+            self._answer_all(listener, lambda: started() or stopping())
+            ready()
+            self._answer_all(listener, stopping)
+            self._answer_all(listener, lower.stop())
 
-    def _answer_all(self, socket: "zmq.Socket[bytes]", stopping: Callable[[], bool]) -> None:
-        service, reaped = self._service, 0.0
+    def _answer_all(self, listener: Listener, stopping: Callable[[], bool]) -> None:
+        reaped = 0.0
         while not stopping():
             if (now := time.monotonic()) - reaped >= TICK_S:
                 if self._locks.removed:
@@ -118,20 +111,15 @@ class Daemon:
                         "start kvstore-server again, and then restart the engines"
                     )
                 with self._busy:
-                    service.reap(reaped := now)
-            try:
-                sender = socket.recv()
-            except zmq.Again:
-                continue
-            while (frame := socket.recv(copy=False)).more:  # our clients send just one
-                pass
-            with self._busy:
-                reply = service.handle(frame.buffer, now := time.monotonic())
-            if reply:
-                socket.send(sender, zmq.SNDMORE)
-                socket.send(reply)
-                if self.metrics:
-                    self.metrics.observe(service.answered, time.monotonic() - now)
+                    self._service.reap(reaped := now)
+            listener.serve(self._answer, TICK_S)
+
+    def _answer(self, message: memoryview) -> bytes | None:
+        with self._busy:
+            reply = self._service.handle(message, now := time.monotonic())
+        if reply and self.metrics:
+            self.metrics.observe(self._service.answered, time.monotonic() - now)
+        return reply
 
     def _status(self) -> Status | None:
         """From another thread."""

@@ -42,7 +42,7 @@ def requests(pool, client, send):
     yield "too many keys", lambda: send(match | {"keys": over})
     yield "too many pages", lambda: send(match | {"spaces": windows * 2})
     yield "too many spaces in a lookup", lambda: send(match | {"spaces": spaces, "keys": KEY})
-    yield "too large a message", lambda: send(p.Ping(), False, padding=bytes(p.MAX_MESSAGE))
+    yield "too large a message", lambda: send(p.Ping(), padding=bytes(p.MAX_MESSAGE))
     for space in spaces:
         store(client, space)
     yield "too many spaces with pages", lambda: store(client, SPACE)
@@ -68,7 +68,7 @@ def main(pool):
             longest.value, began = 0, time.perf_counter()
             try:
                 result = request()
-            except Error as error:
+            except (Error, ConnectionError) as error:
                 result = error
             own = time.perf_counter() - began
             time.sleep(0.1)
