@@ -21,11 +21,11 @@ from .line import Line
 from .locks import DAEMON, Locks
 
 HEARTBEAT_S = 1.0
-GLANCE = struct.pack("ll", 0, 20_000)  # a timeval: how often a waiting call looks at the clock
+GLANCE = struct.pack("ll", 0, 20_000)  # a timeval: the longest wait within a message
 
 
 def dial(path: str) -> Line:
-    """The time-outs are the kernel's: Python's own would give up the GIL twice for each call."""
+    """The time-outs are the kernel's, so that a long message takes one call without the GIL."""
     ours = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         ours.connect(path)
@@ -154,13 +154,15 @@ class Connection:
         raise self._no_answer()
 
     def _ask(self, line: Line, body: p.Body, deadline: float) -> p.Reply[Any] | None:
-        line.send(self._request(body))
-        while True:
-            if line.flush() and (message := line.receive()) is not None:
+        """It waits before each call: a call that has moved nothing starts over at every signal."""
+        line.send(self._request(body), socket.MSG_DONTWAIT)
+        while line.wait(deadline - time.monotonic()):
+            if line.unsent:
+                line.flush()
+            elif (message := line.receive()) is not None:
                 if (reply := p.decode_reply(message)).number == self._number:
                     return reply
-            elif time.monotonic() > deadline:
-                return None
+        return None
 
     def _connect(self) -> Line:
         if self._line is None:
@@ -168,17 +170,18 @@ class Connection:
                 self._line = dial(self._path)
             except BlockingIOError:  # a stalled daemon's queue of callers is full
                 raise self._no_answer() from None
-            except (FileNotFoundError, ConnectionError):
-                self._silent = False
-                raise self._no_answer() from None
             except OSError as error:
+                self._silent = False
+                if isinstance(error, FileNotFoundError | ConnectionError):
+                    raise self._no_answer() from None
                 raise Unavailable(f"cannot connect to {self.directory.path}: {error}") from None
         return self._line
 
     def _disconnect(self) -> None:
         line, self._line = self._line, None
         if line:
-            line.socket.close()
+            with line.socket, suppress(OSError):
+                line.socket.shutdown(socket.SHUT_RDWR)  # a forked child may have it open too
 
     def _request(self, body: p.Body | None) -> bytes:
         self._number += 1

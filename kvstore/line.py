@@ -4,6 +4,7 @@ A messaging library would pass each through a thread of its own at both ends, an
 threads takes as long as a lookup does.
 """
 
+import select
 import socket
 import struct
 from collections import deque
@@ -11,6 +12,7 @@ from collections import deque
 import numpy as np
 
 LENGTH = struct.Struct("<I")
+LONGEST_WAIT_S = 2**21  # that poll can take
 
 
 class Line:
@@ -55,6 +57,12 @@ class Line:
             return None
         message, self._buffer, self._filled = self._buffer, self._length, 0
         return message.toreadonly()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether `flush` can go on within that time or, with nothing unsent, `receive`."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLOUT if self.unsent else select.POLLIN)
+        return bool(poll.poll(min(max(seconds, 0), LONGEST_WAIT_S) * 1000))
 
     def _fill(self, flags: int) -> bool:
         if rest := self._buffer[self._filled :]:

@@ -1,7 +1,9 @@
 """Messages arrive whole however they are cut, and no client's line holds up another's."""
 
+import resource
 import signal
 import socket
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,6 +21,11 @@ from .test_limits import store
 
 SPACE = Space("m", "all", 64)
 MANY = Keys.pack(np.arange(2**17).view(np.uint8).reshape(-1, 8))  # a reply that fills a socket
+SLOW_DAEMON = """import time
+from kvstore.pool.pool import Pool
+from kvstore.server.cli import main
+Pool.flush = lambda *_: time.sleep(0.03) or 0
+main()"""
 
 
 def pair():
@@ -84,7 +91,7 @@ def test_a_large_reply_that_comes_late_leaks_neither_its_lease_nor_its_line(node
 
 
 def test_a_call_that_is_interrupted_in_mid_message_spoils_no_later_one(node):
-    def interrupted(message):
+    def interrupted(message, flags):
         del line.send
         line.socket.send(LENGTH.pack(len(message)) + message[:2])
         raise KeyboardInterrupt
@@ -95,3 +102,41 @@ def test_a_call_that_is_interrupted_in_mid_message_spoils_no_later_one(node):
         with pytest.raises(KeyboardInterrupt):
             client.status()
         assert store(client, SPACE) == 1
+
+
+def test_a_long_message_takes_few_turns_among_busy_clients(node):
+    node.spawn("-c", SLOW_DAEMON, "--pool", node.path, "--size", "1MiB").stdout.readline()
+    node.script("c = Client(POOL, 60); print('up')\nwhile True: c.flush('other')")
+    with Client(node.path, timeout=60) as client:
+        before = client.reserve(write := p.Write(SPACE, MANY[:1], 0, 1)).flushed
+        assert len(client.probe(SPACE, MANY)[0]) == len(MANY)  # 20 sockets' worth, and 5 back
+        assert client.reserve(write).flushed - before < 12
+
+
+def test_signals_do_not_prolong_the_wait_for_a_stalled_daemon(node):
+    client = node.start().script(
+        f"""import os; from tests.test_line import *
+client = Client(POOL, 20); client.connection._timeout = 0.2; print('up'); input()
+signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+for keys in MANY[:1], MANY:
+    client.connection._silent = False
+    print(len(client.lookup([SPACE], keys)))
+os.kill({node.daemon.pid}, signal.SIGCONT); signal.setitimer(signal.ITIMER_REAL, 0)"""
+    )
+    node.daemon.send_signal(signal.SIGSTOP)
+    assert client.communicate("\n", 30)[0] == "0\n0\n"
+
+
+def test_a_daemon_with_no_descriptor_left_rests_and_then_accepts(node):
+    daemon = psutil.Process(node.start().daemon.pid)
+    with raw_line(node.path) as first:
+        first.send(b"")
+        first.receive()
+        used = {int(fd.name) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir()}
+        daemon.rlimit(resource.RLIMIT_NOFILE, [min({*range(len(used) + 1)} - used)] * 2)
+        with raw_line(node.path) as second:
+            second.send(b"")
+            busy = sum(daemon.cpu_times()[:2])
+            assert not second.wait(0.5) and sum(daemon.cpu_times()[:2]) - busy < 0.1
+            first.socket.close()
+            assert "malformed" in p.decode_reply(second.receive()).error
