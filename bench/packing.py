@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 import click
 import torch
 
-from kvstore.space import ALIGN
+from kvstore.space import room_of
 
 from .common import Row
 
@@ -56,7 +56,7 @@ def measure(name: str, tokens: int) -> list[Row]:
         layers = [tuple(t.contiguous() for t in layer) for layer in paged]
         pages, overflow = round_trip(layers)
         sizes = [t[0].nbytes for layer in layers for t in layer]
-        room = torch.where(overflow, sum(sizes), -(-pages.shape[1] // ALIGN) * ALIGN)
+        room = torch.where(overflow, sum(sizes), room_of(pages.shape[1]))
         detail = (
             f"{len(sizes)} pieces of {sizes[0] / 1024:g} KiB; "
             f"{overflow.sum()} of {len(pages)} pages overflowed"

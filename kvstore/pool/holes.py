@@ -30,13 +30,16 @@ class Holes:
     def take(self, size: int, count: int) -> Offsets:
         """Places for up to `count` pages, in as few runs as the holes allow."""
         fits = (self.ends - self.starts) // size
-        holes = np.flatnonzero(fits >= count)
-        if len(holes):
-            holes, counts = holes[[fits[holes].argmin()]], np.array([count])
-        else:
-            holes = np.flatnonzero(fits)
-            holes = holes[np.argsort(-fits[holes], kind="stable")]
-            counts = np.diff(np.minimum(fits[holes].cumsum(), count), prepend=0)
+        if len(holes := (fits >= count).nonzero()[0]):  # the usual case, in a few calls
+            start = int(self.starts[best := holes[fits[holes].argmin()]])
+            self.starts[best] = end = start + count * size
+            self.bytes -= count * size
+            if end == self.ends[best]:
+                self._set(self.starts, self.ends)
+            return np.arange(start, end, size)
+        holes = np.flatnonzero(fits)
+        holes = holes[np.argsort(-fits[holes], kind="stable")]
+        counts = np.diff(np.minimum(fits[holes].cumsum(), count), prepend=0)
         before = counts.cumsum() - counts
         offsets: Offsets = np.repeat(self.starts[holes] - before * size, counts)
         self.starts[holes] += counts * size
