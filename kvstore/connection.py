@@ -159,9 +159,10 @@ class Connection:
         while line.wait(deadline - time.monotonic()):
             if line.unsent:
                 line.flush()
-            elif (message := line.receive()) is not None:
-                if (reply := p.decode_reply(message)).number == self._number:
-                    return reply
+                continue
+            message = line.receive()
+            if message and (reply := p.decode_reply(message)).number == self._number:
+                return reply
         return None
 
     def _connect(self) -> Line:

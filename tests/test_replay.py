@@ -6,6 +6,7 @@ import tomllib
 import weakref
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -13,17 +14,19 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kvstore import BadInput, Client
 from kvstore.replay import cli, formats, metrics, results
 from kvstore.replay.clock import VirtualLoop, complete, now
 from kvstore.replay.dram import Dram
+from kvstore.replay.engine import Job, Parts, Rank
 from kvstore.replay.fit import fitted
 from kvstore.replay.hbm import Hbm
 from kvstore.replay.modelled import Model
 from kvstore.replay.player import Player
 from kvstore.replay.profile import SHIPPED, Costs, load_profile
-from kvstore.replay.results import Live, Modelled, Rates, Result, Scenario, Targets
+from kvstore.replay.results import Live, Modelled, Rates, Record, Result, Scenario, Targets
 from kvstore.replay.workload import Workload
 
 from .replays import growing, invoke, replay
@@ -290,12 +293,49 @@ def test_affinity_keeps_hits_in_hbm_and_a_restart_loses_host_caches():
     assert lost() == 0 < min(lost(routing="round-robin"), lost(restart_at_s=50, restart_s=5))
 
 
-def test_a_fit_recovers_the_costs_of_a_run():
-    known = modelled(hbm_tokens=10**6)
-    live = Scenario(live=Live(url="", model="m", hbm_tokens=10**6), gpus=8)
+def stepped(*requests, **changes):
+    """The times of the first token and the end of each (sent, input, output), on an engine whose
+    steps take 1 s, and a prefill's 1 s more for each 64 tokens."""
+    work = {"flops_per_s": 64, "flops_per_token": 1, "flops_per_pair": 0, "dense_bytes": 0}
+    steps = {"prefill_step_s": 1, "decode_step_s": 1, "decode_bytes_per_token": 0}
+    profile = replace(load_profile("gqa"), **work, **steps, prefill_batch_tokens=256, **changes)
+    parts = Parts(Costs(profile, 1, 1), 64, 10**6, True, 1, lambda *_: {}, lambda *_: None)
+
+    async def send(rank, number, sent, tokens, output):
+        await asyncio.sleep(sent)
+        place = {"session": "", "play": number, "agent": 0, "request": 0, "parent": None}
+        record = Record(**place, stage="measured", sent_s=sent, input_tokens=tokens)
+        ids, play = np.arange(tokens // 64, dtype=np.int32), SimpleNamespace(number=number)
+        rank.add(job := Job("", play, ids, len(ids), 1, output, record, now(), asyncio.Future()))
+        await job.reply
+        return round(sent + record.ttft_s, 6), round(sent + record.e2e_s, 6)
+
+    async def play():
+        running = asyncio.create_task((rank := Rank(parts, [])).run())
+        times = await asyncio.gather(*(send(rank, i, *each) for i, each in enumerate(requests)))
+        running.cancel()
+        return times
+
+    return complete(play(), VirtualLoop)
+
+
+def test_waiting_requests_share_a_step_and_a_long_one_takes_several():
+    assert stepped((0, 64, 1), (0, 64, 1), (0, 512, 1)) == [(5, 5), (5, 5), (13, 13)]
+
+
+def test_a_request_joins_the_next_step_but_one_and_decodes_go_on_only_in_mixed_steps():
+    requests = (0, 64, 6), (2.5, 64, 1)
+    assert stepped(*requests) == [(2, 9), (6, 6)]
+    assert stepped(*requests, mixed_steps=True) == [(2, 8), (6, 6)]
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_fit_recovers_the_costs_of_a_run(engine):
+    known = modelled(replace(load_profile("gqa"), mixed_steps=engine == "vllm"), hbm_tokens=10**6)
+    live = Scenario(live=Live(url="", model="m", engine=engine, hbm_tokens=10**6), gpus=8)
     runs = [on_model(known, lanes) for lanes in (1, 4)]
     profile = fitted(Result(scenario=live, runs=runs), load_profile("dsa"))
-    assert Costs(profile, 8, 1).hbm_tokens == 10**6
+    assert Costs(profile, 8, 1).hbm_tokens == 10**6 and profile.mixed_steps == (engine == "vllm")
     truth, guess = on_model(known, 6), on_model(modelled(profile, hbm_tokens=10**6), 6)
     for figure in "ttft_s", "e2e_s":
         assert getattr(guess, figure).p50 == pytest.approx(getattr(truth, figure).p50, rel=0.1)

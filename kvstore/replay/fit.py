@@ -1,6 +1,6 @@
 """A profile's times, fitted to the records of a live run."""
 
-from collections.abc import Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from .profile import SHORTEST_STEP_S, Costs, Profile
 from .results import Record, Result
 
 FEWEST = 12  # requests for each of the two fits
+TOGETHER_S = 0.003  # first tokens this close come from one step
+MIXES = {"sglang": False, "vllm": True}  # their defaults
 Floats = NDArray[np.float64]
 
 
@@ -19,13 +21,18 @@ def fitted(result: Result, base: Profile) -> Profile:
     live = result.scenario.live
     if not live:
         raise BadInput("that result is modelled; fit to one from `kvstore replay --url`")
-    runs = [[record for record in run.records if not record.failure] for run in result.runs]
-    step, token, cached, pair, loaded, _ = _solve(
-        [row for records in runs for row in _prefills(records)],
+    answered = ([record for record in run.records if not record.failure] for run in result.runs)
+    runs = [
+        _Requests.of(records, base.prefill_batch_tokens) for records in answered if _known(records)
+    ]
+    mixed = MIXES.get(live.engine or "", base.mixed_steps)
+    *prefill, _ = _solve(
+        [row for run in runs for row in _prefills(run)],
         "found no prefill under way and have known cache sources",
     )
-    decode, request, context = _solve(
-        [row for records in runs for row in _decodes(records)], "decoded several tokens"
+    step, token, cached, pair, loaded = prefill
+    decode, request, context, _ = _solve(
+        [row for run in runs for row in _decodes(run, prefill, mixed)], "decoded several tokens"
     )
     costs = Costs(base, result.scenario.gpus or 1, 1)
     flops, each = base.flops_per_s * costs.tp, costs.gpu_bytes_per_token
@@ -42,57 +49,83 @@ def fitted(result: Result, base: Profile) -> Profile:
         prefill_cached_s=cached,
         flops_per_token=max(1, token * flops),
         flops_per_pair=pair * flops,
+        mixed_steps=mixed,
         decode_step_s=max(decode, SHORTEST_STEP_S),
         decode_request_s=request,
         decode_bytes_per_token=context * base.hbm_bytes_per_s * costs.tp / costs.copies,
     )
 
 
-def _times(records: list[Record]) -> Floats:
-    """When each was sent, had its first token, and ended."""
-    rows = [[r.sent_s + s for s in (0, r.ttft_s or 0, r.e2e_s or 0)] for r in records]
-    return np.array(rows, float).reshape(-1, 3).T
+def _known(records: list[Record]) -> bool:
+    return bool(records) and all("recompute" in record.tokens_from for record in records)
+
+
+class _Requests(NamedTuple):
+    """A run's, in the order that they were sent."""
+
+    sent: Floats
+    first: Floats
+    end: Floats
+    total: Floats  # tokens in the prompt
+    output: Floats
+    work: Floats  # the terms of their prefills. A batch's steps count for its first request.
+
+    @classmethod
+    def of(cls, records: list[Record], batch_tokens: int) -> Self:
+        sent, ttft, e2e, total, output, new, loaded = np.array(
+            [
+                [r.sent_s, r.ttft_s or 0, r.e2e_s or 0, r.input_tokens, r.output_tokens]
+                + [r.tokens_from.get(source, 0) for source in ("recompute", "dram")]
+                for r in records
+            ],
+            float,
+        ).T
+        order, steps = (first := sent + ttft).argsort(), np.zeros(len(records))
+        batches = np.flatnonzero(np.diff(first[order], prepend=-1) > TOGETHER_S)
+        tokens = np.add.reduceat(np.maximum(new[order], 1), batches)
+        steps[order[batches]] = np.ceil(tokens / batch_tokens)
+        work = np.array([steps, new, total - new, new * (total - new / 2), loaded])
+        return cls(sent, first, sent + e2e, total, output, work)
+
+
+def _until(edges: Floats, times: Floats, weights: Floats) -> Floats:
+    """The weight of the edges up to each time."""
+    order = edges.argsort()
+    return np.append(0, weights[order].cumsum())[edges[order].searchsorted(times, "right")]
 
 
 def _within(starts: Floats, stops: Floats, times: Floats, weights: Floats) -> Floats:
     """The weight of the intervals that are open just after each time."""
-
-    def until(edges: Floats) -> Floats:
-        order = edges.argsort()
-        return np.append(0, weights[order].cumsum())[edges[order].searchsorted(times, "right")]
-
-    return until(starts) - until(stops)
+    return _until(starts, times, weights) - _until(stops, times, weights)
 
 
-def _prefills(records: list[Record]) -> Iterator[list[float]]:
+def _prefills(run: _Requests) -> list[list[float]]:
     """Each stretch of time in which some request awaited its first token, and the work in it.
-    The last term, the wait for a decode step, the model works out itself."""
-    if not records or any("recompute" not in record.tokens_from for record in records):
-        return
-    sent, first, end = _times(records)
-    total = np.array([record.input_tokens for record in records], float)
-    new, loaded = np.array(
-        [[r.tokens_from.get(n, 0) for n in ("recompute", "dram")] for r in records], float
-    ).T
-    ones, until = np.ones(len(records)), np.maximum.accumulate(first)
-    starts = np.flatnonzero(np.append(True, sent[1:] >= until[:-1]))
-    terms = np.add.reduceat([ones, new, total - new, new * (total - new / 2), loaded], starts, 1)
+    The last term, the wait for decode steps, the model works out itself."""
+    sent, first, ones = run.sent, run.first, np.ones(len(run.sent))
+    starts = np.flatnonzero(np.append(True, sent[1:] >= np.maximum.accumulate(first)[:-1]))
     seconds = np.maximum.reduceat(first, starts) - sent[starts]
-    yield from np.vstack([seconds, terms, _within(first, end, sent[starts], ones) > 0]).T.tolist()
+    decoding = _within(first, run.end, sent[starts], ones) > 0
+    return [*np.vstack([seconds, np.add.reduceat(run.work, starts, 1), decoding]).T.tolist()]
 
 
-def _decodes(records: list[Record]) -> Iterator[list[float]]:
-    """A request's mean step, batch and context, over the time in which no prefill held it up."""
-    sent, first, end = _times(records)
-    edges, ones = np.unique([sent, first, end]), np.ones(len(records))
-    free = np.diff(edges) * (_within(sent, first, edges[:-1], ones) == 0)
-    tokens = np.array([record.input_tokens for record in records], float)
-    terms = 1, *(_within(first, end, edges[:-1], weights) for weights in (ones, tokens))
-    sums = np.array([np.append(0, (free * term).cumsum()) for term in terms])
-    spans = sums[:, edges.searchsorted(end)] - sums[:, edges.searchsorted(first)]
-    for record, (time, batch, context) in zip(records, spans.T, strict=True):
-        if record.output_tokens > 2 and time > 0:
-            yield [time / (record.output_tokens - 1), 1, batch / time, context / time]
+def _decodes(run: _Requests, prefill: list[float], mixed: bool) -> list[list[float]]:
+    """Each request's time after its first token, its steps, and the requests and tokens in them.
+    The last term is the time of others' prefills."""
+    long = run.output > 2
+    first, end, steps = run.first[long], run.end[long], run.output[long] - 1
+    prefills, prefill_s = (
+        np.subtract(*(_until(run.first, at + TOGETHER_S, weights) for at in (end, first)))
+        for weights in (run.work[0], prefill @ run.work)
+    )
+    edges, terms = np.unique([run.first, run.end]), []
+    for weights in np.ones(len(run.total)), run.total:
+        level = _within(run.first, run.end, edges[:-1], weights)
+        area = np.append(0, (np.diff(edges) * level).cumsum())
+        within = area[edges.searchsorted(end)] - area[edges.searchsorted(first)]
+        terms.append(steps * within / np.maximum(end - first, 1e-9))
+    own = np.maximum(steps - prefills * mixed, 0)
+    return [*np.vstack([end - first, own, *terms, prefill_s]).T.tolist()]
 
 
 def _solve(rows: list[list[float]], which: str) -> list[float]:

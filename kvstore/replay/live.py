@@ -44,7 +44,7 @@ class _Models(msgspec.Struct):
 
 
 class Server:
-    """It fills in the scenario's model, HBM size and pool size."""
+    """It fills in the scenario's model, engine, HBM size and pool size."""
 
     def __init__(self, scenario: Scenario, key: str, pool: str | None) -> None:
         assert scenario.live
@@ -92,7 +92,7 @@ class Server:
         }
         body = aiohttp.BytesPayload(msgspec.json.encode(fields), content_type="application/json")
         del fields
-        reply = Reply(record, output, self._sglang)
+        reply = Reply(record, output, self._settings.engine == "sglang")
         try:
             async with self._request("POST", "/v1/completions", body) as response:
                 await reply.read(response.content.iter_any())
@@ -159,7 +159,7 @@ class Server:
             raise BadInput(f"{settings.url} lists no models; give --model")
         settings.model = settings.model or cards[0].id
         settings.hbm_tokens = int(max(sample.get("hbm_tokens", [0]))) or None
-        self._sglang = any(card.owned_by == "sglang" for card in cards)
+        settings.engine = next((self._safe(card.owned_by) for card in cards if card.owned_by), None)
 
     async def _play(self, player: Player) -> None:
         async with self._session():

@@ -34,10 +34,12 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=T
     cluster_bytes_per_s: Rate = 20e9
     packing: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0
     prefill_step_s: Step
+    prefill_batch_tokens: Annotated[int, msgspec.Meta(ge=64, le=2**32)] = 8192
     prefill_cached_s: Amount = 0.0
     flops_per_s: Rate
     flops_per_token: Rate
     flops_per_pair: Amount
+    mixed_steps: bool = False
     decode_step_s: Step
     decode_request_s: Amount = 0.0
     hbm_bytes_per_s: Rate
@@ -72,9 +74,10 @@ class Costs(NamedTuple):
         return int(free / self.gpu_bytes_per_token)
 
     def prefill_s(self, new: int, cached: int) -> float:
+        """A request's own share of its steps."""
         p = self.profile
         flops = new * (p.flops_per_token + p.flops_per_pair * (cached + new / 2))
-        return p.prefill_step_s + cached * p.prefill_cached_s + flops / self.tp / p.flops_per_s
+        return cached * p.prefill_cached_s + flops / self.tp / p.flops_per_s
 
     def load_s(self, loaded: float, beside_s: float) -> float:
         """What a load adds to a computation that takes each layer as it arrives."""

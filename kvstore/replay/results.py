@@ -139,7 +139,7 @@ class Rates(Struct, kw_only=True):
 
 
 class Modelled(Struct, kw_only=True):
-    profile: dict[str, str | int | float]  # the whole TOML file
+    profile: dict[str, bool | str | int | float]  # the whole TOML file
     nodes: Count = 1  # each has `dp` ranks, a pool and maybe a disk
     tp: Count = 1
     dp: Count = 1
@@ -157,6 +157,7 @@ class Modelled(Struct, kw_only=True):
 class Live(Struct, kw_only=True):
     url: str  # with no credentials
     model: str
+    engine: str | None = None  # the model's owner in /v1/models, where engines give their name
     timeout_s: Amount = 0
     vocabulary: Count = 0
     marker: str | None = None  # None is a random one
