@@ -1,4 +1,4 @@
-"""One DP rank of the modelled engine: a queue, prefill and decode steps, and an HBM prefix cache."""
+"""One DP rank of the modelled engine: its queue, its steps, and its HBM prefix cache."""
 
 import asyncio
 import heapq
