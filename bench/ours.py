@@ -50,6 +50,7 @@ class Kvstore(Contender):
         self._spaces = [cache.space for cache in self._caches]
         self._positions = [{name: i for i, name in enumerate(g.layers)} for g in self.shape.groups]
         self._tails, self._churned = [self.keys(0)] * SESSIONS, False
+        self._lengths = np.zeros(SESSIONS, int)
         self._turn = max(TURN_TOKENS // self.shape.page_size, 1)
         self._room = self._spaces[0].room_as(PACKED if self._spaces[0].packed_bytes else RAW)
         self._pages = self.capacity // self._room
@@ -66,7 +67,10 @@ class Kvstore(Contender):
         """Another session stores a turn. It only takes its room, since nothing loads it."""
         mean = max(min(mean, self._pages // (4 * SESSIONS)), 1)
         lane, keys = self.random.integers(SESSIONS), self.keys(self.random.geometric(1 / mean))
-        ends = self.random.random() < 2 * SESSIONS * mean / self._pages  # they fill half the pool
+        longest = self._pages / (2 * SESSIONS)  # or they could crowd out the pages to be loaded
+        self._lengths[lane] += len(keys)
+        if ends := self.random.random() < mean / longest or self._lengths[lane] > longest:
+            self._lengths[lane] = 0
         chain = np.concatenate([self._tails[lane], keys])
         self._tails[lane] = keys[:0] if ends else keys[-1:]
         for space, group in zip(self._spaces, self.shape.groups, strict=True):
