@@ -32,7 +32,7 @@ FLUSH_S = 10.0
 
 def poll_s(waited: float) -> float:
     """The pause before the next look at a lower tier's progress."""
-    return min(max(waited / 16, 0.0005), 0.02)
+    return min(max(waited / 16, 0.0005), 0.005)
 
 
 class Reservation(NamedTuple):
