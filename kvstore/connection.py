@@ -21,10 +21,10 @@ from .line import Line
 from .locks import DAEMON, Locks
 
 HEARTBEAT_S = 1.0
-GLANCE = struct.pack("ll", 0, 20_000)  # a timeval: the longest wait within a message
+GLANCE_MS = 20  # the longest wait within a message
 
 
-def dial(path: str) -> Line:
+def dial(path: str, wait_ms: int = GLANCE_MS) -> Line:
     """The time-outs are the kernel's, so that a long message takes one call without the GIL."""
     ours = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
@@ -33,8 +33,9 @@ def dial(path: str) -> Line:
         ours.close()
         raise
     ours.setblocking(True)
+    timeval = struct.pack("ll", *divmod(wait_ms * 1000, 10**6))
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-        ours.setsockopt(socket.SOL_SOCKET, option, GLANCE)
+        ours.setsockopt(socket.SOL_SOCKET, option, timeval)
     return Line(ours)
 
 

@@ -1,7 +1,7 @@
 """Messages on a Unix stream socket, each after its length as a little-endian u32.
 
 A messaging library would pass each through a thread of its own at both ends, and waking those
-threads takes as long as a lookup does.
+threads is a large part of a short lookup.
 """
 
 import select

@@ -1,8 +1,6 @@
 """Real daemons and child processes for the tests."""
 
 import hashlib
-import socket
-import struct
 import subprocess
 import sys
 import textwrap
@@ -28,12 +26,10 @@ def run(module, *args, **options):
 
 
 @contextmanager
-def raw_line(pool):
+def raw_line(pool, wait_ms=20_000):
     """A line to the daemon on which each call waits until it is done."""
-    line = dial(str(pool / SOCKET))
+    line = dial(str(pool / SOCKET), wait_ms)
     with line.socket:
-        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-            line.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 60, 0))
         yield line
 
 

@@ -295,7 +295,7 @@ for turn in range(10**6):
 
 def test_bad_messages_are_refused_by_name_and_change_nothing(small, engine):
     engine.store("a", 4)
-    with Client(small.path) as client, raw_line(small.path) as line:
+    with Client(small.path) as client, raw_line(small.path, 5000) as line:
         ours, numbers = client.connection, iter(range(10**6, 10**7))
         space = msgspec.to_builtins(engine.cache.space)
         write = {"type": "reserve", "space": space, "start": 0, "stop": 1}

@@ -11,15 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore import Client, Space
+from kvstore import Client
 from kvstore import protocol as p
 from kvstore.keys import Keys
 from kvstore.line import LENGTH, Line
 
 from .support import eventually, raw_line
-from .test_limits import store
+from .test_limits import SPACE, store
 
-SPACE = Space("m", "all", 64)
 MANY = Keys.pack(np.arange(2**17).view(np.uint8).reshape(-1, 8))  # a reply that fills a socket
 SLOW_DAEMON = """import time
 from kvstore.pool.pool import Pool

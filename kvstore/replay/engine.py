@@ -119,8 +119,13 @@ class Rank:
             self._context += record.input_tokens
         return True
 
+    def _next(self) -> Job | None:
+        """The first waiting request, if the next step knows of it."""
+        known = self._waiting and self._waiting[0].sent <= self._planned
+        return self._waiting[0] if known else None
+
     def _admit(self) -> bool:
-        if not self._waiting or (job := self._waiting[0]).sent > self._planned:
+        if (job := self._next()) is None:
             return False
         parts, record = self._parts, job.record
         in_hbm = self._hbm.admit(job.play.number, job.ids, job.id_count, job.extra)
@@ -147,7 +152,7 @@ class Rank:
         """Step the batch until a request ends, or to the end of the step in which one arrives."""
         costs, began, steps = self._parts.costs, now(), self._running[0][0] - self._steps
         step_s = costs.decode_s(len(self._running), self._context)
-        blocked = self._waiting and self._waiting[0].sent <= self._planned
+        blocked = self._next() is not None
         # A step's fixed part is shared by any number of requests, so it never runs out.
         causes = {Limit.HBM: 1.0} if blocked else {Limit.DECODE: 1 - costs.decode_s(0, 0) / step_s}
         if self._waiting and not blocked:

@@ -99,17 +99,17 @@ def _within(starts: Floats, stops: Floats, times: Floats, weights: Floats) -> Fl
     return _until(starts, times, weights) - _until(stops, times, weights)
 
 
-def _prefills(run: _Requests) -> list[list[float]]:
+def _prefills(run: _Requests) -> Floats:
     """Each stretch of time in which some request awaited its first token, and the work in it.
     The last term, the wait for decode steps, the model works out itself."""
     sent, first, ones = run.sent, run.first, np.ones(len(run.sent))
     starts = np.flatnonzero(np.append(True, sent[1:] >= np.maximum.accumulate(first)[:-1]))
     seconds = np.maximum.reduceat(first, starts) - sent[starts]
     decoding = _within(first, run.end, sent[starts], ones) > 0
-    return [*np.vstack([seconds, np.add.reduceat(run.work, starts, 1), decoding]).T.tolist()]
+    return np.vstack([seconds, np.add.reduceat(run.work, starts, 1), decoding]).T
 
 
-def _decodes(run: _Requests, prefill: list[float], mixed: bool) -> list[list[float]]:
+def _decodes(run: _Requests, prefill: list[float], mixed: bool) -> Floats:
     """Each request's time after its first token, its steps, and the requests and tokens in them.
     The last term is the time of others' prefills."""
     long = run.output > 2
@@ -125,10 +125,10 @@ def _decodes(run: _Requests, prefill: list[float], mixed: bool) -> list[list[flo
         within = area[edges.searchsorted(end)] - area[edges.searchsorted(first)]
         terms.append(steps * within / np.maximum(end - first, 1e-9))
     own = np.maximum(steps - prefills * mixed, 0)
-    return [*np.vstack([end - first, own, *terms, prefill_s]).T.tolist()]
+    return np.vstack([end - first, own, *terms, prefill_s]).T
 
 
-def _solve(rows: list[list[float]], which: str) -> list[float]:
+def _solve(rows: list[Floats], which: str) -> list[float]:
     """Factors, none below 0, that make each row's terms sum to its first number. It minimizes the
     absolute error relative to the fit, so that neither stalls nor long requests rule it."""
     if len(rows) < FEWEST:
